@@ -1,0 +1,1 @@
+"""Signals, tasks, protocols, codec sizes and recipes; installed as `tokacore.configs`."""

@@ -1,0 +1,1 @@
+"""From an archive of shots to token stores."""

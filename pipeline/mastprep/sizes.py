@@ -1,0 +1,155 @@
+"""Which codec each signal gets: the shipped sizes, under a user's file or a cache's tuning."""
+
+import math
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import tomli_w
+from pydantic import NonNegativeInt, PositiveInt, model_validator
+
+from mastprep.dataset import Dataset
+from tokacore.catalogue import Signal, stored_signals
+from tokacore.codecs import Codec
+from tokacore.errors import UserError, some, unknown
+from tokacore.files import CONFIGS, read_toml, write_text
+from tokacore.layout import Layout
+from tokacore.records import Record, fingerprint
+from tokacore.tasks import Task, tasks
+from tokacore.terminal import note
+
+
+class Size(Record):
+    """In a file: "identity", a box [H, W, T], or a table with `box` and `ranked`."""
+
+    box: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None  # None for the identity codec
+    ranked: tuple[NonNegativeInt, ...] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: Any) -> Any:
+        if data != "identity" and not isinstance(data, dict) and not (isinstance(data, list) and len(data) == 3):
+            raise ValueError(f'write a box such as [16, 1, 2], or "identity", not {data!r}')
+        return {} if data == "identity" else data if isinstance(data, dict) else {"box": data}
+
+    @model_validator(mode="after")
+    def _check_ranked(self) -> Self:
+        if self.ranked is not None and (
+            not self.box or not 0 < len(set(self.ranked)) == len(self.ranked) or max(self.ranked) >= math.prod(self.box)
+        ):
+            raise ValueError("`ranked` must list distinct flat indices into `box`")
+        return self
+
+    def written(self) -> object:
+        return self.model_dump() if self.ranked else self.box or "identity"
+
+
+class Sizes(Record):
+    """A codec file."""
+
+    tuned_on: tuple[int, ...] = ()  # shots, which must stay out of validation and testing
+    tokens: dict[str, Size] = {}
+    targets: dict[str, dict[str, Size]] = {}  # by task
+
+    @model_validator(mode="after")
+    def _check_names(self) -> Self:
+        lists = [("signal", list(self.tokens), list(stored_signals())), ("task", list(self.targets), list(tasks()))]
+        lists += [
+            (f"output of task {name}", list(sizes), list(tasks()[name].outputs))
+            for name, sizes in self.targets.items()
+            if name in tasks()
+        ]
+        for kind, names, valid in lists:
+            for name in names:
+                if name not in valid:
+                    raise ValueError(unknown(kind, name, valid))
+        return self
+
+    @classmethod
+    def load(cls, path: Path) -> Self:
+        return cls.parse(read_toml(path), path)
+
+    def save(self, path: Path) -> None:
+        def table(sizes: dict[str, Size]) -> dict[str, object]:
+            return {name: size.written() for name, size in sizes.items()}
+
+        targets = {task: table(sizes) for task, sizes in self.targets.items()}
+        write_text(path, tomli_w.dumps({"tuned_on": self.tuned_on, "tokens": table(self.tokens), "targets": targets}))
+
+    def under(self, other: "Sizes") -> "Sizes":
+        targets = {task: self.targets.get(task, {}) | other.targets.get(task, {}) for task in tasks()}
+        return Sizes(
+            tuned_on=tuple(sorted({*self.tuned_on, *other.tuned_on})),
+            tokens=self.tokens | other.tokens,
+            targets={task: sizes for task, sizes in targets.items() if sizes},
+        )
+
+
+def tuned_file(dataset: Dataset, cache: Path) -> Path:
+    """A tuning holds for one source, protocol and chunk length."""
+    settings = dataset.settings
+    return cache / "codecs" / f"{settings.protocol}-{fingerprint(settings.source, settings.chunking.length)}.toml"
+
+
+@dataclass(frozen=True)
+class Codecs:
+    dataset: Dataset
+    shipped: Sizes
+    chosen: Sizes
+
+    @classmethod
+    def of(cls, dataset: Dataset, cache: Path) -> Self:
+        choice = dataset.settings.codecs
+        common, own = (Sizes.load(CONFIGS / "codecs" / f"{name}.toml") for name in ("common", dataset.protocol.name))
+        path = tuned_file(dataset, cache) if choice == "tuned" else Path(choice)
+        if choice == "identity":
+            targets = {name: dict.fromkeys(task.outputs, Size()) for name, task in tasks().items()}
+            chosen = Sizes(tokens=dict.fromkeys(stored_signals(), Size()), targets=targets)
+        elif choice == "shipped" or (choice == "tuned" and not path.exists()):
+            chosen = Sizes()
+        else:
+            chosen = Sizes.load(path)
+        held_out = {entry.id for split, entries in dataset.shots.items() if split != "train" for entry in entries}
+        if leaked := sorted(held_out.intersection(chosen.tuned_on)):
+            problem = f"{path} was tuned on shot {some(leaked)}, which this split holds out"
+            if choice != "tuned":
+                raise UserError(f"{problem}: pass --codecs shipped, or run `mastprep tune-dct`")
+            note(f"{problem}. Using the shipped codec sizes until `mastprep tune-dct` is run again.")
+            chosen = Sizes()
+        return cls(dataset, common.under(own), chosen)
+
+    def layout(self, task: Task) -> Layout:
+        signals, chunking = self.dataset.reader.signals, self.dataset.settings.chunking
+        if chunking.length > task.input_length:
+            raise UserError(
+                f"chunks of {chunking.length:g} s do not fit in the {task.input_length:g} s input of task {task.name}: "
+                "pass a shorter --chunk-length (in seconds), or other --tasks"
+            )
+        shipped, chosen = self.shipped.targets.get(task.name, {}), self.chosen.targets.get(task.name, {})
+        return Layout(
+            task=task,
+            protocol=self.dataset.protocol,
+            chunking=chunking,
+            signals={name: signals[name] for _, name in task.columns},
+            tokens={
+                name: _codec(signals[name], chunking.length, self.shipped.tokens, self.chosen.tokens)
+                for _, name in task.given
+            },
+            targets={name: _codec(signals[name], task.output_length, shipped, chosen) for name in task.outputs},
+        )
+
+
+def _codec(signal: Signal, seconds: float, shipped: dict[str, Size], chosen: dict[str, Size]) -> Codec:
+    shape = (*signal.shape, signal.samples(seconds))
+    if not shape[2]:
+        raise UserError(
+            f"a chunk of {seconds:g} s holds no sample of {signal.name}, which has one every {signal.dt:g} s: "
+            "pass a longer --chunk-length, or other --tasks"
+        )
+    size = chosen.get(signal.name) or shipped.get(signal.name) or Size(box=shape)
+    if size.box is None:
+        return Codec(kind="identity", shape=shape, box=shape)
+    h, w, t = map(min, size.box, shape)  # the shipped sizes are for 5 ms chunks
+    if (h, w, t) != size.box and signal.name in chosen:
+        raise UserError(f"--codecs: the box {list(size.box)} of {signal.name} must fit in its shape, {list(shape)}")
+    return Codec(kind="dct3d", shape=shape, box=(h, w, t), ranked=size.ranked)

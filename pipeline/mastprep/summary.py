@@ -1,0 +1,57 @@
+"""What the commands print when they finish."""
+
+import math
+from collections import Counter
+from pathlib import Path
+
+from tabulate import tabulate
+from tqdm import tqdm
+
+from mastprep.build import Built
+from mastprep.dataset import Dataset
+from mastprep.tune import Goals, Tuned
+from tokacore.cache import SPLITS
+from tokacore.store import Store
+
+
+def _bytes(count: int) -> str:
+    return tqdm.format_sizeof(count, "B") if count else "0B"
+
+
+def build_summary(cache: Path, dataset: Dataset, built: Built) -> str:
+    rows, tallies = [], {}
+    for name, plan in built.requested.items():
+        for store in (store for stores in plan.values() for store in stores if store.path not in tallies):
+            tallies[store.path] = Counter(Store(cache / store.path).attributes["tally"])
+        windows = {split: tallies[stores[-1].path] for split, stores in plan.items()}
+        total = sum(windows.values(), Counter[str]())
+        kept = [windows[split]["kept"] if split in windows else None for split in SPLITS]
+        rows.append([name, *kept, total["no_input"], total["no_target"], total["shots_without_windows"]])
+    headers = ["\ntask", "windows:\ntrain", "\nval", "\ntest", "dropped:\nno input", "\nno target", "shots with\nnone"]
+    total = sum(tallies.values(), Counter[str]())
+    sizes = {path: sum(file.stat().st_size for file in (cache / path).glob("*/c.*")) for path in tallies}
+    shots = ", ".join(f"{len(dataset.shots.get(split, ())):,} {split}" for split in SPLITS)
+    lines = [
+        tabulate(rows, headers, intfmt=",", missingval="-"),
+        "",
+        f"Shots: {shots}{' (synthetic)' if total['synthetic'] else ''}; {dataset.protocol.name} protocol.",
+        f"Values: {total['absurd']:,} absurd samples left out, {total['saturated']:,} coefficients saturated.",
+        f"Stores: {len(built.new)} built ({_bytes(built.bytes_read)} read, "
+        f"{_bytes(sum(sizes[store.path] for store in built.new))} written), {len(sizes) - len(built.new)} reused; "
+        f"{_bytes(sum(sizes.values()))} for these tasks in {cache}.",
+    ]
+    return "\n".join(lines)
+
+
+def tuning_summary(results: list[Tuned], goals: Goals) -> str:
+    rows = []
+    for result in results:
+        (task, name), codec = result.key, result.codec
+        shape, box = ("x".join(map(str, sizes)) for sizes in (codec.shape, codec.box))
+        kept = "identity" if codec.kind == "identity" else f"ranked in {box}" if codec.ranked else box
+        short = result.energy is not None and result.energy < goals.of(task)[0] - 1e-9
+        remark = "no data; unchanged" if result.energy is None else "at budget" if short else ""
+        compression = math.prod(codec.shape) / codec.size
+        rows.append([task or "tokens", name, shape, kept, codec.size, compression, result.energy, result.floor, remark])
+    headers = ["use", "signal", "shape", "kept", "K", "compression", "energy", "NRMSE floor", ""]
+    return tabulate(rows, headers, floatfmt=["", "", "", "", "", ".1f", ".5f", ".4f", ""], missingval="-")

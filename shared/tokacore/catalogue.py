@@ -1,0 +1,93 @@
+"""The signals as the archive stores them, and as each protocol prepares them."""
+
+from fnmatch import fnmatchcase
+from functools import cache
+from typing import Literal
+
+from tokacore.files import CONFIGS, read_toml
+from tokacore.records import Record
+
+
+class Stored(Record):
+    """An entry of `signals.toml`, which explains the fields."""
+
+    units: str
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+    dt: float
+    channels: tuple[str, ...] = ()
+    early_channels: tuple[str, ...] = ()
+    early_until: int = 0
+    absent_share: float = 0.0
+    dead_share: float = 0.0
+    stats: dict[str, tuple[float, float]]
+
+
+class Steps(Record):
+    """What a protocol does to a signal, in this order."""
+
+    rating: str | None = None  # an array of the same group; slices where it is 0 are unmeasured
+    bound: float | None = None  # values beyond this are sentinels
+    frame: int | None = None  # take the STFT power of frames this long
+    points: int | None = None  # resample a ragged boundary to this many points
+    absurd: float = 1000.0  # samples more deviations than this from the mean are unmeasured
+    fill: bool = False  # dead channels take the mean
+
+
+class Protocol(Record):
+    name: str
+    sampling: Literal["nearest", "compare"]
+    needs: Literal["any", "all"]
+    steps: dict[str, Steps]
+
+
+class Signal(Record):
+    """A signal under one protocol."""
+
+    name: str
+    stored: Stored
+    steps: Steps
+    mean: float
+    std: float
+
+    @property
+    def dt(self) -> float:
+        return self.stored.dt * (self.steps.frame or 1)
+
+    @property
+    def shape(self) -> tuple[int, int]:
+        """(H, W) of one prepared sample."""
+        h, w = (*self.stored.shape, 1, 1)[:2]
+        return self.steps.points or h, self.steps.frame // 2 if self.steps.frame else w
+
+    @property
+    def modality(self) -> Literal["series", "profile", "video"]:
+        h, w = self.shape
+        return "video" if w > 1 else "profile" if h > 1 else "series"
+
+    def samples(self, seconds: float) -> int:
+        return round(seconds / self.dt)
+
+
+@cache
+def stored_signals() -> dict[str, Stored]:
+    return {name: Stored.parse(entry, name) for name, entry in read_toml(CONFIGS / "signals.toml").items()}
+
+
+@cache
+def protocols() -> dict[str, Protocol]:
+    entries = read_toml(CONFIGS / "protocols.toml")
+    return {name: Protocol.parse({"name": name, **entry}, name) for name, entry in entries.items()}
+
+
+def signals(protocol: Protocol, statistics: str | None = None) -> dict[str, Signal]:
+    """Every signal under `protocol`, standardised with its own statistics unless another set is named."""
+    found = {}
+    for name, stored in stored_signals().items():
+        steps = {}
+        for pattern, entry in protocol.steps.items():
+            if fnmatchcase(name, pattern):
+                steps.update(entry.model_dump(exclude_defaults=True))
+        mean, std = stored.stats[statistics or protocol.name]
+        found[name] = Signal(name=name, stored=stored, steps=Steps(**steps), mean=mean, std=std)
+    return found

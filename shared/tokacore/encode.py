@@ -1,0 +1,97 @@
+"""One shot's rows for each kind of store. Nothing here loops over windows or chunks."""
+
+from collections import Counter
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokacore.catalogue import Protocol, Signal
+from tokacore.chunks import Chunking, chunk_starts, shared_starts
+from tokacore.codecs import Codec
+from tokacore.layout import ABSENT, OWN, PARTIAL, Layout
+from tokacore.prepare import Indices, Timeline
+from tokacore.windows import find_windows
+
+HALF_MAX = float(np.finfo(np.float16).max)
+
+
+@dataclass
+class Rows:
+    tables: dict[str, NDArray[Any]] = field(default_factory=dict)
+    tally: Counter[str] = field(default_factory=Counter)
+
+    def encode(self, table: str, codec: Codec, timeline: Timeline, starts: Indices) -> None:
+        """Add a float16 table. A coefficient sums many samples, so it may saturate although no sample is absurd."""
+        tokens = codec.encode(timeline.filled, starts)
+        if saturated := np.count_nonzero(np.abs(tokens) > HALF_MAX):
+            self.tally["saturated"] += int(saturated)
+            tokens = tokens.clip(-HALF_MAX, HALF_MAX)
+        self.tables[table] = tokens.astype(np.float16, order="C")
+
+
+def timeline_rows(timeline: Timeline, test: bool) -> Rows:
+    values = np.moveaxis(timeline.values, -1, 0).astype(np.float32 if test else np.float16, order="C")
+    first = timeline.time[:1] if len(timeline.time) else np.full(1, np.nan)
+    return Rows({"values": values, "first_time": first}, Counter(absurd=timeline.absurd))
+
+
+def token_rows(
+    protocol: Protocol, signal: Signal, chunking: Chunking, codec: Codec, timeline: Timeline, test: bool
+) -> Rows:
+    starts = shared_starts(protocol, signal, timeline, chunking, test)
+    rows = Rows({"first_sample": starts.astype(np.int32)})
+    rows.encode("tokens", codec, timeline, starts)
+    return rows
+
+
+def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool) -> Rows:
+    task, rows = layout.task, Rows()
+    windows = find_windows(task, layout.protocol, layout.signals, shot, None if test else task.train_stride)
+    chunks = [
+        chunk_starts(task, role, layout.signals[name], shot[name], windows, layout.chunking)
+        for role, name in task.given
+    ]
+    valid = [
+        shot[name].holds("any", starts, layout.tokens[name].shape[2])
+        for (_, name), starts in zip(task.given, chunks, strict=True)
+    ]
+    has_input = windows.has_input if test else np.hstack(valid).any(axis=1)
+    kept = np.flatnonzero(has_input & windows.has_target)
+    rows.tally.update(
+        kept=len(kept),
+        no_target=int((~windows.has_target).sum()),
+        no_input=int((windows.has_target & ~has_input).sum()),
+        shots_without_windows=int(not len(kept)),
+    )
+
+    slots = []
+    for (role, name), every, usable in zip(task.given, chunks, valid, strict=True):
+        shared = shared_starts(layout.protocol, layout.signals[name], shot[name], layout.chunking, test)
+        starts, usable = every[kept], usable[kept]
+        slot = np.searchsorted(shared, starts)
+        stray = usable & (np.append(shared, np.iinfo(np.int64).max)[slot] != starts)
+        own, row = np.unique(starts[stray], return_inverse=True)
+        slot[stray], slot[~usable] = OWN - row, ABSENT
+        slots.append(slot)
+        rows.encode(f"{role}.{name}", layout.tokens[name], shot[name], own)
+
+    targets = np.empty((len(kept), len(task.outputs)), np.int32)
+    for column, name in enumerate(task.outputs):
+        codec, starts = layout.targets[name], windows.starts["output", name][kept]
+        # Coefficients would mix measured values with fill, so only whole targets get them; scores need none.
+        whole = shot[name].holds("all", starts, codec.shape[2]) & (not test)
+        targets[:, column] = np.where(shot[name].holds("any", starts, codec.shape[2]), PARTIAL, ABSENT)
+        targets[whole, column] = np.arange(whole.sum())
+        rows.encode(f"output.{name}", codec, shot[name], starts[whole])
+
+    rows.tables.update(
+        window_index=kept.astype(np.int32),
+        cut=windows.cuts[kept],
+        start=np.stack([windows.starts[column][kept] for column in task.columns], axis=1).astype(np.int32),
+        slots=np.hstack(slots).astype(np.int32),
+        targets=targets,
+    )
+    return rows

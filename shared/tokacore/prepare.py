@@ -1,0 +1,121 @@
+"""From a recorded signal to a standardised timeline, as a protocol prescribes."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Literal
+
+import numpy as np
+from numpy.typing import NDArray
+from scipy import fft
+
+from tokacore.catalogue import Signal
+from tokacore.errors import UserError
+
+Floats = NDArray[np.float64]
+Indices = NDArray[np.int64]
+
+MAX_VALUES = 100_000_000  # in one array of one shot; the archive's largest has a tenth of this
+
+
+@dataclass(frozen=True)
+class Recording:
+    values: Floats  # (..., T) in physical units
+    time: Floats  # (T,) seconds
+    rating: Floats | None = None  # (T,)
+
+
+@dataclass(frozen=True)
+class Timeline:
+    """A prepared signal of one shot, evenly sampled. An absent signal has no samples."""
+
+    values: NDArray[np.float32]  # (H, W, T) standardised, NaN where unmeasured
+    time: Floats  # (T,) seconds
+    absurd: int = 0  # samples discarded as absurd
+
+    @cached_property
+    def measured(self) -> NDArray[np.bool_]:
+        return ~np.isnan(self.values)
+
+    @cached_property
+    def filled(self) -> NDArray[np.float32]:
+        """The values, with the signal's mean in the gaps."""
+        return np.where(self.measured, self.values, np.float32(0))
+
+    @cached_property
+    def valid_times(self) -> Floats:
+        return self.time[np.diff(self._totals["any"]) > 0]
+
+    @cached_property
+    def _totals(self) -> dict[str, Indices]:
+        flags = {"any": self.measured.any(axis=(0, 1)), "all": self.measured.all(axis=(0, 1))}
+        return {kind: np.concatenate([[0], np.cumsum(flag)]) for kind, flag in flags.items()}
+
+    def holds(self, kind: Literal["any", "all"], start: Indices, length: Indices | int) -> NDArray[np.bool_]:
+        """Whether any or all of the values in each range of samples were measured. Ranges may overhang."""
+        totals = self._totals[kind]
+        count = totals.take(start + length, mode="clip") - totals.take(start, mode="clip")
+        return np.asarray(count > 0 if kind == "any" else count == length)
+
+
+def prepare(signal: Signal, recording: Recording | None) -> Timeline:
+    steps = signal.steps
+    absent = Timeline(np.empty((*signal.shape, 0), np.float32), np.empty(0))
+    if recording is None or (steps.rating and recording.rating is None) or not recording.values.size:
+        return absent
+    values = recording.values
+    with np.errstate(invalid="ignore", over="ignore"):  # infinities are counted below
+        if steps.rating:
+            values = np.where(recording.rating == 0, np.nan, values)
+        values, time = on_grid(values, recording.time, signal.stored.dt)
+        if steps.bound:
+            values = np.where(np.abs(values) > steps.bound, np.nan, values)
+        if steps.frame:
+            values, time = stft_power(values, time, steps.frame)
+        if not len(time):
+            return absent
+        if steps.points:
+            values = resample_boundary(values, steps.points)
+        standard = np.empty((*signal.shape, len(time)), np.float32)
+        np.multiply((values - signal.mean).reshape(standard.shape), 1 / signal.std, out=standard)
+    absurd = np.abs(standard) > steps.absurd
+    standard[absurd] = np.nan
+    if steps.fill:
+        gaps = np.isnan(standard)
+        standard[gaps & ~gaps.all(axis=(0, 1))] = 0
+    return Timeline(standard, time, int(np.count_nonzero(absurd)))
+
+
+def on_grid(values: Floats, time: Floats, dt: float) -> tuple[Floats, Floats]:
+    """Bring another rate, or an uneven axis, to one sample every `dt` by holding the previous sample."""
+    if not len(time) or np.abs(time - time[0] - dt * np.arange(len(time))).max() < dt / 4:
+        return values, time
+    known = np.flatnonzero(np.isfinite(time))
+    time, first = np.unique(time[known], return_index=True)
+    if len(time) < 2:
+        return values[..., known[first]], time
+    count = int((time[-1] - time[0]) / dt + 1e-3) + 1
+    if count * values[..., 0].size > MAX_VALUES:
+        raise UserError(f"its times span {time[-1] - time[0]:.3g} s, too long at {dt:g} s a sample; are they seconds?")
+    grid, step = time[0] + dt * np.arange(count), np.median(np.diff(time))
+    previous = np.searchsorted(time, grid + step / 100, side="right") - 1
+    # A sample is held until the next one is due, not across a gap in the recording.
+    return np.where(grid - time[previous] < 0.98 * step, values[..., known[first[previous]]], np.nan), grid
+
+
+def stft_power(values: Floats, time: Floats, frame: int) -> tuple[Floats, Floats]:
+    """(C, T) waveforms to (C, frame/2, frames) power, each frame dated by its last sample."""
+    count = len(time) // frame
+    frames = values[:, : count * frame].reshape(len(values), count, frame)
+    spectrum = fft.rfft(frames * np.hanning(frame))[..., : frame // 2]
+    return (spectrum.real**2 + spectrum.imag**2).transpose(0, 2, 1), time[frame - 1 :: frame]
+
+
+def resample_boundary(values: Floats, points: int) -> Floats:
+    """(P, T) with NaN among the points to (points, T), interpolating by point index."""
+    gaps = np.isnan(values)
+    packed = np.take_along_axis(values, np.argsort(gaps, axis=0, kind="stable"), axis=0)
+    last = np.maximum((~gaps).sum(axis=0) - 1, 0)
+    position = np.linspace(0, 1, points)[:, None] * last
+    below = position.astype(np.int64)
+    low, high = (np.take_along_axis(packed, i, axis=0) for i in (below, np.minimum(below + 1, last)))
+    return np.asarray(low + (position - below) * (high - low))

@@ -1,0 +1,84 @@
+"""Where a task's windows fall in a shot, and which of them are usable."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from tokacore.catalogue import Protocol, Signal
+from tokacore.prepare import Floats, Indices, Timeline
+from tokacore.tasks import Role, Task
+
+TEST_STRIDE = 0.001
+
+
+def length(task: Task, role: Role, signal: Signal) -> int:
+    """The samples in one window of a signal."""
+    n_in, n_delta, n_out = map(signal.samples, (task.input_length, task.delta, task.output_length))
+    return {"input": n_in, "actuator": n_in + n_delta + n_out, "output": n_out}[role]
+
+
+@dataclass(frozen=True)
+class Windows:
+    """Every candidate window of a shot."""
+
+    cuts: Floats  # seconds
+    starts: dict[tuple[Role, str], Indices]  # first sample in each timeline; may lie outside it
+    has_input: NDArray[np.bool_]
+    has_target: NDArray[np.bool_]
+
+
+def find_windows(
+    task: Task, protocol: Protocol, signals: Mapping[str, Signal], shot: Mapping[str, Timeline], stride: float | None
+) -> Windows:
+    """The protocol's test windows or, given a `stride`, training windows.
+
+    Training cuts are multiples of the stride, whatever the task, so that tasks share chunks. Shots start at arbitrary
+    times, so over many shots these cuts meet every phase of the 200 Hz signals, as test cuts do.
+    """
+    origin, first, last = _span(task, protocol, shot)
+    if stride is None:
+        cuts = np.arange(first, last, TEST_STRIDE)
+    else:
+        cuts = np.arange(math.ceil(first / stride), math.ceil(last / stride)) * stride
+    needs = protocol.needs if stride is None else "any"
+    starts, given, targets = {}, [], []
+    for role, name in task.columns:
+        signal, timeline = signals[name], shot[name]
+        count = length(task, role, signal)
+        if role == "output":
+            start = _locate(protocol, signal, timeline, origin, cuts + task.delta)
+            targets.append(timeline.holds(needs, start, count))
+        else:
+            start = _locate(protocol, signal, timeline, origin, cuts) - signal.samples(task.input_length)
+            whole_history = stride is None and protocol.sampling == "nearest" and not task.markovian
+            since = np.minimum(start, 0) if whole_history else start
+            given.append(timeline.holds(needs, since, start + count - since))
+        starts[role, name] = start
+    has_target = np.all(targets, axis=0) if stride is None else np.any(targets, axis=0)
+    return Windows(cuts, starts, np.any(given, axis=0), has_target)
+
+
+def _span(task: Task, protocol: Protocol, shot: Mapping[str, Timeline]) -> tuple[float, float, float]:
+    """The earliest time that counts, the first cut, and the bound on cuts; zeros if there can be no window."""
+    if protocol.sampling == "compare":
+        axes = [time for name in task.outputs if len(time := shot[name].time)]
+        first, last = min((time[0] for time in axes), default=0.0), max((time[-1] for time in axes), default=0.0)
+        return first, first, last
+    begins = [time[0] for _, name in task.given if len(time := shot[name].valid_times)]
+    ends = [time[-1] for name in task.outputs if len(time := shot[name].valid_times)]
+    if not begins or not ends:
+        return 0.0, 0.0, 0.0
+    return min(begins), min(begins) + task.input_length, max(ends) - task.delta - task.output_length
+
+
+def _locate(protocol: Protocol, signal: Signal, timeline: Timeline, origin: float, times: Floats) -> Indices:
+    """The first sample that falls on the far side of each time."""
+    if protocol.sampling == "compare" or not len(timeline.time):
+        return np.searchsorted(timeline.time, times, side="right")
+    # The benchmark pads a late signal before it rounds, and ties depend on doing the same arithmetic.
+    first, dt = timeline.time[0], signal.dt
+    padding = math.ceil((first - origin) / dt) + 1 if first > origin else 0
+    return np.asarray(np.rint((times - (first - dt * padding)) / dt) - padding, np.int64)
