@@ -1,0 +1,1 @@
+"""From token stores to trained and scored models."""

@@ -1,0 +1,81 @@
+"""Fitting the work to the device: precision, and how many windows go through the model at once."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Self, TypeVar
+
+import numpy as np
+import torch
+
+from tokacore.errors import UserError
+from tokacore.layout import Layout
+from tokatrain.data import Index
+from tokatrain.recipe import Architecture
+
+# Small pieces stay in the CPU's caches. A fixed figure also keeps results independent of what else is running.
+CPU_BYTES = 256 << 20
+
+T = TypeVar("T")
+
+
+def pick_device(name: str) -> torch.device:
+    if name == "auto":
+        name = "cuda" if torch.cuda.is_available() else "cpu"
+    kind, _, number = name.partition(":")
+    if name != "cpu" and not (kind == "cuda" and (number or "0").isdecimal()):
+        raise UserError(f"unknown device {name!r}: choose from auto, cpu, cuda, cuda:N")
+    if kind == "cuda" and int(number or 0) >= torch.cuda.device_count():
+        raise UserError(f"--device {name}: PyTorch sees {torch.cuda.device_count()} GPUs; pass --device auto")
+    return torch.device(name)
+
+
+def autocast(device: torch.device, precision: str) -> torch.autocast:
+    """Emulated bfloat16 is slower than float32, so `auto` takes it only where the hardware has it."""
+    cuda = device.type == "cuda"
+    native = torch.cuda.get_device_capability(device)[0] >= 8 if cuda else torch.cpu._is_avx512_bf16_supported()
+    return torch.autocast(
+        device.type, torch.bfloat16, enabled=native if precision == "auto" else precision != "float32"
+    )
+
+
+def free_bytes(device: torch.device) -> int:
+    """Free GPU memory. The CPU has none of its own: it reads the maps in place."""
+    if device.type != "cuda":
+        return 0
+    torch.cuda.empty_cache()
+    return int(torch.cuda.mem_get_info(device)[0])
+
+
+def window_bytes(layout: Layout, size: Architecture | None, device: torch.device, *, training: bool) -> int:
+    """An estimate of the working memory for one window: its data and, given a `size`, the model's activations."""
+    values = 6 * sum(math.prod(codec.shape) for codec in layout.targets.values())
+    if size:
+        rows = 1 + layout.slot_count
+        layer = rows * (12 * size.width + 2 * size.feedforward)
+        if training and size.attention_dropout and device.type == "cpu":  # no fused kernel: the weights are kept
+            layer += 3 * size.heads * rows**2
+        values += layer * (size.layers if training else 1)
+        values += 2 * sum(layout.tokens[name].size * (at.stop - at.start) for _, name, at in layout.streams)
+    return 4 * values
+
+
+@dataclass
+class Splitter:
+    """Cuts a set of windows into pieces that fit in memory."""
+
+    most: int
+
+    @classmethod
+    def fitting(cls, bytes_each: int, device: torch.device) -> Self:
+        return cls(max(1, (int(0.4 * free_bytes(device)) or CPU_BYTES) // bytes_each))
+
+    def run(self, count: int, work: Callable[[list[Index]], T]) -> T:
+        """Call `work` with pieces of `range(count)`. If memory runs out, start it again with smaller ones."""
+        while True:
+            try:
+                return work(np.array_split(np.arange(count), math.ceil(count / self.most)))
+            except torch.OutOfMemoryError:
+                if min(self.most, count) == 1:
+                    raise UserError("one window does not fit on the GPU: free it, or pass --device cpu") from None
+                self.most = min(self.most, count) // 2

@@ -1,0 +1,44 @@
+"""The score table that `run` and `evaluate` print."""
+
+from dataclasses import dataclass, field
+from statistics import fmean
+
+from tabulate import tabulate
+
+from tokacore.tasks import tasks
+from tokatrain.results import Result
+
+
+@dataclass
+class Row:
+    task: str
+    results: dict[str, Result] = field(default_factory=dict)  # by predictor
+    remark: str = ""
+
+
+def score_table(rows: list[Row], predictors: list[str]) -> str:
+    def average(label: str, members: list[Row]) -> list[object]:
+        """Only over like with like: a predictor that lacks one of the tasks gets no average."""
+        columns = [[row.results[name].task.means[0] for row in members if name in row.results] for name in predictors]
+        return [label, None, None, *(fmean(c) if len(c) == len(members) else None for c in columns), ""]
+
+    scored = [row for row in rows if row.results]
+    lines: list[list[object]] = []
+    for row in rows:
+        first = next(iter(row.results.values()), None)
+        nrmse = [row.results[name].task.means[0] if name in row.results else None for name in predictors]
+        lines.append([row.task, first and first.shots, first and first.windows, *nrmse, row.remark])
+    for group in dict.fromkeys(tasks()[row.task].group for row in scored):
+        members = [row for row in scored if tasks()[row.task].group == group]
+        if len(members) == sum(task.group == group for task in tasks().values()):
+            lines.append(average(f"group {group}", members))
+    if len(scored) > 1:
+        lines.append(average(f"all {len(scored)}", scored))
+    table = tabulate(lines, ["task", "shots", "windows", *predictors, ""], floatfmt=".4f", intfmt=",", missingval="-")
+    origins = [result.origin for row in scored for result in row.results.values()]
+    if not origins:
+        return table
+    protocol = " and ".join(sorted({origin.protocol for origin in origins}))
+    caveats = "; ".join(dict.fromkeys(caveat for origin in origins for caveat in origin.caveats))
+    verdict = f"do not compare with the published tables: {caveats}" if caveats else "compare with its published tables"
+    return f"{table}\n\nTest NRMSE, lower is better, under the {protocol} protocol.\nThese scores {verdict}."
