@@ -23,6 +23,15 @@ def dropout(x: Tensor, p: float) -> Tensor:
     return (x * keep).mul_(1 / (1 - p))
 
 
+def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, p: float) -> Tensor:
+    if q.device.type == "cpu" and (p or q.dtype == torch.bfloat16):
+        # The CPU's fused kernel has no dropout, and in bfloat16 its backward pass is several times slower than this.
+        scores = ((q * q.shape[-1] ** -0.5) @ k.mT).add_(torch.where(mask, 0, -torch.inf).to(q.dtype))
+        return dropout(scores.softmax(dim=-1), p) @ v
+    with sdpa_kernel(_KERNELS):
+        return F.scaled_dot_product_attention(q, k, v, mask, p)
+
+
 class Attention(nn.Module):
     def __init__(self, size: Architecture) -> None:
         super().__init__()
@@ -36,8 +45,7 @@ class Attention(nn.Module):
         """`rows` (B, R, d) attend to `x` (B, L, d) where `mask` (B, L) is True."""
         projections = zip((rows, x, x), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
         q, k, v = (F.linear(*terms).unflatten(-1, (self.heads, -1)).transpose(1, 2) for terms in projections)
-        with sdpa_kernel(_KERNELS):
-            mixed = F.scaled_dot_product_attention(q, k, v, mask[:, None, None], self.dropout * self.training)
+        mixed = attend(q, k, v, mask[:, None, None], self.dropout * self.training)
         return F.linear(mixed.transpose(1, 2).flatten(2), self.out_proj.weight, self.out_proj.bias)
 
 

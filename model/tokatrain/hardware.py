@@ -53,8 +53,8 @@ def window_bytes(layout: Layout, size: Architecture | None, device: torch.device
     if size:
         rows = 1 + layout.slot_count
         layer = rows * (12 * size.width + 2 * size.feedforward)
-        if training and size.attention_dropout and device.type == "cpu":  # no fused kernel: the weights are kept
-            layer += 3 * size.heads * rows**2
+        if device.type == "cpu":  # attention is not fused there, so its weights take room
+            layer += 2 * size.heads * rows**2
         values += layer * (size.layers if training else 1)
         values += 2 * sum(layout.tokens[name].size * (at.stop - at.start) for _, name, at in layout.streams)
     return 4 * values
