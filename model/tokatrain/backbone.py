@@ -60,8 +60,8 @@ class Layer(nn.Module):
     def forward(self, rows: Tensor, x: Tensor, mask: Tensor) -> Tensor:
         p = self.dropout * self.training
         rows = self.norm1(rows + dropout(self.self_attn(rows, x, mask), p))
-        rows = self.norm2(rows + dropout(self.linear2(dropout(self.linear1(rows).relu_(), p)), p))
-        return rows
+        out: Tensor = self.norm2(rows + dropout(self.linear2(dropout(self.linear1(rows).relu_(), p)), p))
+        return out
 
 
 class Backbone(nn.Module):
@@ -74,5 +74,5 @@ class Backbone(nn.Module):
         *layers, last = self.layers
         for layer in layers:
             x = layer(x, x, mask)
-        x = last(x[:, :1], x, mask)
-        return x[:, 0]
+        first: Tensor = last(x[:, :1], x, mask)
+        return first[:, 0]

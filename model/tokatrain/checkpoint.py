@@ -26,7 +26,7 @@ def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str
         scratch.write_bytes(save(tensors, metadata))
 
 
-class Progress:
+class Checkpoint:
     """The epochs so far and the best weights. Restores the model and optimizer if the folder has a checkpoint."""
 
     def __init__(self, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:

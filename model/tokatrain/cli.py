@@ -37,9 +37,8 @@ def run(recipe: str, overrides: tuple[str, ...], tasks: str, cache: Path, out: P
     from tokatrain.hardware import pick_device
     from tokatrain.table import score_table
 
-    experiment = Experiment(cache, pick_device(device))
-    rows = experiment.run(tasks, recipes, folder)
-    note(f"Ran on {experiment.device}. Weights, logs and the benchmark's CSV files are in {folder}.\n")
+    rows = Experiment(cache, pick_device(device)).run(tasks, recipes, folder)
+    note(f"Weights, logs and the benchmark's CSV files are in {folder}.\n")
     click.echo(score_table(rows, [MODEL, *REFERENCES]))
 
 

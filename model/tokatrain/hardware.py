@@ -15,6 +15,7 @@ from tokatrain.recipe import Architecture
 
 # Small pieces stay in the CPU's caches. A fixed figure also keeps results independent of what else is running.
 CPU_BYTES = 256 << 20
+MOST_WINDOWS = 8192  # larger pieces are no faster, and near the limits of CUDA's attention kernels
 
 T = TypeVar("T")
 
@@ -68,7 +69,7 @@ class Splitter:
 
     @classmethod
     def fitting(cls, bytes_each: int, device: torch.device) -> Self:
-        return cls(max(1, (int(0.4 * free_bytes(device)) or CPU_BYTES) // bytes_each))
+        return cls(min(MOST_WINDOWS, max(1, (int(0.4 * free_bytes(device)) or CPU_BYTES) // bytes_each)))
 
     def run(self, count: int, work: Callable[[list[Index]], T]) -> T:
         """Call `work` with pieces of `range(count)`. If memory runs out, start it again with smaller ones."""

@@ -7,9 +7,9 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from tqdm import tqdm
 
 from tokacore.errors import UserError
+from tokacore.terminal import progress
 from tokatrain.data import Index, WindowSet
 from tokatrain.hardware import Splitter
 from tokatrain.predictors import Predictor
@@ -41,7 +41,7 @@ def score(data: WindowSet, predictors: Mapping[str, Predictor], splitter: Splitt
 
     def measure(pieces: list[Index]) -> NDArray[np.float64]:
         sums = torch.empty(len(predictors), len(data), len(task.outputs), 3, device=data.device)
-        for windows in tqdm(pieces, f"Scoring {task.name}", leave=False, delay=2, mininterval=1):
+        for windows in progress(f"Scoring {task.name}", len(pieces), "batch", iterable=pieces, leave=False, delay=2):
             predictions = [predict(data, windows) for predict in predictors.values()]
             for output, name in enumerate(task.outputs):
                 truth = data.values("output", name, windows)

@@ -8,10 +8,10 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from tqdm import tqdm
 
 from tokacore.errors import UserError
-from tokatrain.checkpoint import Epoch, Progress
+from tokacore.terminal import progress
+from tokatrain.checkpoint import Checkpoint, Epoch
 from tokatrain.data import Index, WindowSet, draw_dropout
 from tokatrain.hardware import Splitter, autocast, window_bytes
 from tokatrain.loss import Loss, weights
@@ -67,18 +67,22 @@ def train(folder: Path, recipe: Recipe, data: WindowSet, validation: WindowSet |
     plan, layout = recipe.train, data.layout
     torch.manual_seed(recipe.seed)
     model = MMT(layout, recipe.model).to(data.device)
-    groups = [{"params": model.get_submodule(block).parameters(), "peak": rate} for block, rate in plan.rates]
+    steps = max(math.ceil(len(data) / plan.batch_size), min(plan.min_steps, len(data)))  # in an epoch
+    # Rates shrink with the root of the batch size: at full rates, small batches make a post-norm model collapse.
+    scale = min(1.0, math.sqrt(len(data) / min(plan.min_steps, len(data)) / plan.batch_size))
+    groups = [{"params": model.get_submodule(block).parameters(), "peak": scale * rate} for block, rate in plan.rates]
     optimizer = torch.optim.AdamW(groups, weight_decay=plan.weight_decay, fused=True)
     parameters = list(model.parameters())
     objective = Objective(model, data, recipe, training=True)
     held_out = Objective(model, validation, recipe, training=False) if validation else None
-    steps = max(math.ceil(len(data) / plan.batch_size), min(plan.min_steps, len(data)))  # in an epoch
 
-    progress = Progress(folder, model, optimizer)
-    done = len(progress.epochs)
-    with tqdm(desc=f"Task {layout.task.name}", total=plan.epochs * steps, initial=done * steps, mininterval=1) as bar:
+    state = Checkpoint(folder, model, optimizer)
+    done = len(state.epochs)
+    with progress(
+        f"Task {layout.task.name} on {data.device}", plan.epochs * steps, "step", initial=done * steps
+    ) as bar:
         for epoch in range(done, plan.epochs):
-            if progress.epochs_since_best >= plan.patience:
+            if state.epochs_since_best >= plan.patience:
                 break
             # Order and dropout follow from the seed and the epoch, so a continued run equals an unbroken one.
             rng = np.random.default_rng([recipe.seed, epoch])
@@ -96,9 +100,9 @@ def train(folder: Path, recipe: Recipe, data: WindowSet, validation: WindowSet |
             val_loss = None
             if held_out:
                 val_loss = _mean(held_out(np.arange(len(held_out.data)))[None], data, f"validating epoch {epoch + 1}")
-            progress.save(Epoch(epoch=epoch + 1, loss=loss, val_loss=val_loss, seconds=time.perf_counter() - began))
+            state.save(Epoch(epoch=epoch + 1, loss=loss, val_loss=val_loss, seconds=time.perf_counter() - began))
             bar.set_postfix(loss=loss, val_loss=val_loss, refresh=False)
-    return progress.best
+    return state.best
 
 
 def _mean(terms: Tensor, data: WindowSet, stage: str) -> float:

@@ -6,12 +6,12 @@ from functools import partial
 from pathlib import Path
 
 from mastprep.cluster import Cluster
-from mastprep.dataset import Dataset
+from mastprep.dataset import Dataset, FaultyShot
 from mastprep.parts import groups, join_parts, part_file, write_parts
 from mastprep.plan import Planner, StorePlan
 from mastprep.sizes import Codecs
 from tokacore.cache import Manifest, Split
-from tokacore.errors import UserError, some
+from tokacore.errors import UserError
 from tokacore.files import write_text
 from tokacore.store import is_complete
 from tokacore.tasks import tasks
@@ -65,10 +65,7 @@ def _write(cache: Path, dataset: Dataset, stores: list[StorePlan], cluster: Clus
     log = cache / "failed-shots.txt"
     if failures:
         write_text(log, "\n".join(sorted(failures)) + "\n")
-        raise UserError(
-            f"{some(sorted(failures), 1)} (see {log}). Mend the source, or leave the signal out with --outliers FILE "
-            "or the shot with --split FILE, and run the command again"
-        )
+        raise FaultyShot(min(failures) + (f"; {log} lists {len(failures) - 1} more" if len(failures) > 1 else ""))
     log.unlink(missing_ok=True)
     list(cluster.run("Joining", "store", [(1, partial(join_parts, cache, s, grouped[s.split])) for s in stores]))
     return tally

@@ -124,6 +124,28 @@ def synth(folder: Path, shots: int, seed: int, workers: int | None) -> None:
     click.echo(f"{folder} holds {shots} synthetic shots. Next: mastprep build --tasks all --source {folder}")
 
 
+@main.command()
+@cache_option
+@click.option("--yes", is_flag=True, help="Do not ask first.")
+def clean(cache: Path, yes: bool) -> None:
+    """Delete the stores that earlier settings and tunings left. The mirror stays."""
+    import shutil
+
+    from mastprep.clean import disk_bytes, unused
+    from mastprep.summary import readable
+    from tokacore.files import exclusive
+
+    with exclusive(cache):
+        folders = unused(cache)
+        amount = f"{len(folders)} unused stores ({readable(sum(map(disk_bytes, folders)))})"
+        if folders and not yes:
+            click.confirm(f"Delete {amount}? Runs trained on them could no longer be evaluated.", abort=True)
+        for folder in folders:
+            (folder / "zarr.json").unlink(missing_ok=True)  # first, so that half a store never passes for a whole
+            shutil.rmtree(folder)
+    click.echo(f"Deleted {amount}.")
+
+
 def _dataset(cache: Path, options: dict[str, Any]) -> "Dataset":
     from mastprep.dataset import open_dataset
     from mastprep.settings import Settings

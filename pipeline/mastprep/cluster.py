@@ -6,10 +6,11 @@ from contextlib import ExitStack
 from functools import cached_property
 from typing import TYPE_CHECKING, TypeVar
 
-from tqdm import tqdm
+from threadpoolctl import threadpool_limits
 
 from mastprep.bucket import CONNECTIONS
 from tokacore.errors import UserError
+from tokacore.terminal import progress
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -38,9 +39,14 @@ class Cluster(ExitStack):
         from distributed import Client, LocalCluster
         from distributed.system import MEMORY_LIMIT
 
+        def connect(address: str) -> Client:
+            client = Client(address, timeout=10, set_as_default=False)
+            self.callback(client.close)
+            return client
+
         if self._scheduler:
             try:
-                return self.enter_context(Client(self._scheduler, timeout=10, set_as_default=False))
+                return connect(self._scheduler)
             except (OSError, ValueError):
                 raise UserError(f"no Dask scheduler answers at {self._scheduler}: check --scheduler") from None
         self.enter_context(dask.config.set(_CONFIG))
@@ -53,7 +59,7 @@ class Cluster(ExitStack):
             scheduler_kwargs={"dashboard": False},
             silence_logs=logging.CRITICAL,  # a job's error is reported once, by the command
         )
-        return self.enter_context(Client(self.enter_context(cluster), set_as_default=False))
+        return connect(self.enter_context(cluster).scheduler_address)
 
     @property
     def size(self) -> int:
@@ -65,9 +71,9 @@ class Cluster(ExitStack):
             return
         from distributed import KilledWorker
 
-        futures = [self._client.submit(_call, job, pure=False, priority=-i) for i, (_, job) in enumerate(jobs)]
+        futures = [self._client.submit(call, job, pure=False, priority=-i) for i, (_, job) in enumerate(jobs)]
         futures.reverse()  # popped from the end, so that each result is released once it is used
-        with tqdm(desc=title, total=sum(weight for weight, _ in jobs), unit=unit, mininterval=0.5) as bar:
+        with progress(title, sum(weight for weight, _ in jobs), unit) as bar:
             for weight, _ in jobs:
                 try:
                     result = futures.pop().result()
@@ -77,5 +83,7 @@ class Cluster(ExitStack):
                 yield result
 
 
-def _call(job: Callable[[], T]) -> T:
-    return job()
+def call(job: Callable[[], T]) -> T:
+    """On one thread: BLAS rounds differently on several, and a store's bytes must not depend on the cluster."""
+    with threadpool_limits(1):
+        return job()

@@ -1,5 +1,6 @@
 """The shots that settings describe, and how to read one."""
 
+import zlib
 from collections import Counter
 from collections.abc import Collection, Iterator
 from contextlib import contextmanager
@@ -18,6 +19,13 @@ from tokacore.cache import SPLITS, Split
 from tokacore.catalogue import Protocol, Signal, protocols, signals
 from tokacore.errors import UserError, some
 from tokacore.prepare import Timeline, prepare
+
+
+class FaultyShot(UserError):
+    """Names the shot and, where there is one, the signal."""
+
+    def __str__(self) -> str:
+        return f"{self.args[0]}. Mend the source, or leave out the signal with --outliers or the shot with --shots"
 
 
 @dataclass(frozen=True)
@@ -53,9 +61,9 @@ def _blame(culprit: str) -> Iterator[None]:
     except Unreachable:
         raise
     except UserError as error:
-        raise UserError(f"{culprit}: {error}") from None
-    except (BadZipFile, ValueError, KeyError) as error:
-        raise UserError(f"{culprit}: it is damaged ({type(error).__name__}: {error})") from None
+        raise FaultyShot(f"{culprit}: {error.args[0]}") from None
+    except (BadZipFile, zlib.error, ValueError, KeyError) as error:
+        raise FaultyShot(f"{culprit}: it is damaged ({type(error).__name__}: {error})") from None
 
 
 @dataclass(frozen=True)

@@ -16,7 +16,7 @@ def paper_outliers() -> Outliers:
 
 
 def read_outliers(path: Path, *, strict: bool = True) -> Outliers:
-    """YAML that maps a shot number to signal names. Unless `strict`, signals outside the catalogue are passed over."""
+    """YAML that maps a shot number to signal names. Unless `strict`, some may lie outside the catalogue."""
     try:
         root = yaml.compose(read_text(path), yaml.BaseLoader)  # as nodes, so that a repeated shot loses nothing
     except yaml.YAMLError as error:
@@ -25,6 +25,7 @@ def read_outliers(path: Path, *, strict: bool = True) -> Outliers:
     if root is not None and not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} is no outlier list: {form}")
     shots: dict[str, set[int]] = {name: set() for name in stored_signals()}
+    strangers = []
     for key, value in root.value if root else ():
         where = f"{path}, line {key.start_mark.line + 1}"
         names = [item.value for item in value.value] if isinstance(value, yaml.SequenceNode) else [value.value]
@@ -33,6 +34,8 @@ def read_outliers(path: Path, *, strict: bool = True) -> Outliers:
         for name in filter(None, names):
             if name in shots:
                 shots[name].add(int(key.value))
-            elif strict:
-                raise UserError(f"{where}: {unknown('signal', name, shots)}")
+            else:
+                strangers.append((where, name))
+    if strangers and (strict or not any(shots.values())):
+        raise UserError(f"{strangers[0][0]}: {unknown('signal', strangers[0][1], shots)}")
     return {name: frozenset(listed) for name, listed in shots.items() if listed}

@@ -14,13 +14,11 @@ from pydantic_core import to_jsonable_python
 from safetensors import safe_open
 from safetensors.numpy import save
 
-from mastprep.bucket import Unreachable
-from mastprep.dataset import Reader
+from mastprep.dataset import FaultyShot, Reader
 from mastprep.plan import StorePlan
 from mastprep.source import Entry
 from tokacore.cache import Split
 from tokacore.encode import Rows
-from tokacore.errors import UserError
 from tokacore.files import atomic
 from tokacore.store import is_complete, write_store
 
@@ -49,10 +47,8 @@ def write_parts(cache: Path, reader: Reader, group: list[Entry], stores: list[St
     for entry in group:
         try:
             shot, tally = reader.read(entry, names)
-        except Unreachable:
-            raise
-        except UserError as error:
-            outcome.failures.append(str(error))
+        except FaultyShot as error:
+            outcome.failures.append(error.args[0])
             continue
         outcome.tally.update(tally)
         for store, rows in zip(stores, results, strict=True):

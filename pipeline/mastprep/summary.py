@@ -8,13 +8,14 @@ from tabulate import tabulate
 from tqdm import tqdm
 
 from mastprep.build import Built
+from mastprep.clean import disk_bytes
 from mastprep.dataset import Dataset
 from mastprep.tune import Goals, Tuned
 from tokacore.cache import SPLITS
 from tokacore.store import Store
 
 
-def _bytes(count: int) -> str:
+def readable(count: int) -> str:
     return tqdm.format_sizeof(count, "B") if count else "0B"
 
 
@@ -29,16 +30,16 @@ def build_summary(cache: Path, dataset: Dataset, built: Built) -> str:
         rows.append([name, *kept, total["no_input"], total["no_target"], total["shots_without_windows"]])
     headers = ["\ntask", "windows:\ntrain", "\nval", "\ntest", "dropped:\nno input", "\nno target", "shots with\nnone"]
     total = sum(tallies.values(), Counter[str]())
-    sizes = {path: sum(file.stat().st_size for file in (cache / path).glob("*/c.*")) for path in tallies}
+    sizes = {path: disk_bytes(cache / path) for path in tallies}
     shots = ", ".join(f"{len(dataset.shots.get(split, ())):,} {split}" for split in SPLITS)
     lines = [
         tabulate(rows, headers, intfmt=",", missingval="-"),
         "",
         f"Shots: {shots}{' (synthetic)' if total['synthetic'] else ''}; {dataset.protocol.name} protocol.",
         f"Values: {total['absurd']:,} absurd samples left out, {total['saturated']:,} coefficients saturated.",
-        f"Stores: {len(built.new)} built ({_bytes(built.bytes_read)} read, "
-        f"{_bytes(sum(sizes[store.path] for store in built.new))} written), {len(sizes) - len(built.new)} reused; "
-        f"{_bytes(sum(sizes.values()))} for these tasks in {cache}.",
+        f"Stores: {len(built.new)} built ({readable(built.bytes_read)} read, "
+        f"{readable(sum(sizes[store.path] for store in built.new))} written), {len(sizes) - len(built.new)} reused; "
+        f"{readable(sum(sizes.values()))} for these tasks in {cache}.",
     ]
     return "\n".join(lines)
 

@@ -129,9 +129,10 @@ def _survey(
     starts: dict[Key, Indices] = {}
     for layout in layouts:
         task, protocol = layout.task, layout.protocol
-        # Pretraining windows at this stride overlap, so every chunk is a tuning chunk.
-        for name in layout.tokens:
-            starts[None, name] = shared_starts(protocol, layout.signals[name], shot[name], layout.chunking, test=False)
+        # Pretraining windows at this stride overlap, so every chunk within the recording is a tuning chunk.
+        for name, codec in layout.tokens.items():
+            first = shared_starts(protocol, layout.signals[name], shot[name], layout.chunking, test=False)
+            starts[None, name] = first[(first >= 0) & (first + codec.shape[2] <= len(shot[name].time))]
         windows = find_windows(task, protocol, layout.signals, shot, STRIDE)
         for name, codec in layout.targets.items():
             first = windows.starts["output", name]

@@ -133,7 +133,7 @@ class Shot:
         values = values.transpose(*others, *map(array.dims.index, dims))[(0,) * len(others)]
         if values.shape[-1] != times:
             raise UserError(f"{array.path} has {values.shape[-1]} samples for {times} times")
-        return values.astype(float, copy=False)
+        return np.asarray(values, float)
 
 
 def _paths(signal: Signal) -> list[str]:

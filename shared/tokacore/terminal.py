@@ -1,11 +1,15 @@
 """What the two commands share at the terminal. Imports stay light, so that `--help` is instant."""
 
+import sys
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from tokacore.errors import UserError
+
+if TYPE_CHECKING:
+    from tqdm import tqdm
 
 FOLDER = click.Path(file_okay=False, path_type=Path)
 cache_option = click.option("--cache", type=FOLDER, default="cache", show_default=True, help="Folder of the stores.")
@@ -24,6 +28,14 @@ class Commands(click.Group):
             raise  # click ends quietly
         except (UserError, OSError) as error:
             raise click.ClickException(" ".join(str(error).split())) from None
+
+
+def progress(title: str, total: int, unit: str, **options: Any) -> "tqdm[Any]":
+    """A progress bar, which is redrawn seldom when it goes to a log."""
+    from tqdm import tqdm
+
+    interval = 0.2 if sys.stderr.isatty() else 30
+    return tqdm(desc=title, total=total, unit=unit, mininterval=interval, maxinterval=60, **options)
 
 
 def note(text: str) -> None:

@@ -17,10 +17,16 @@ from mastprep.synth.plasma import simulate
 from tokacore.catalogue import stored_signals
 from tokacore.errors import UserError
 from tokacore.files import write_text
+from tokacore.prepare import Floats
 
 FIRST_SHOT = 100001  # far from any real shot's number
 _MARK = "synthetic.json"
 _COORDINATES = {"equilibrium": {"major_radius": R, "z": Z}, "thomson_scattering": {"major_radius": RADII}}
+
+
+def _frailty(channels: int, share: float) -> Floats:
+    """Each channel's chance of being dead, averaging `share`. As on a real machine, it is mostly the same few."""
+    return np.asarray(((np.random.default_rng(0).permutation(channels) + 0.5) / channels) ** (1 / share - 1))
 
 
 def make_shot(shot: int, seed: int) -> xr.DataTree:
@@ -35,7 +41,7 @@ def make_shot(shot: int, seed: int) -> xr.DataTree:
         if luck.setdefault((group, stored.absent_share), rng.random()) < stored.absent_share:
             continue
         if stored.dead_share:
-            values[name][rng.random(stored.shape) < stored.dead_share] = np.nan
+            values[name][rng.random(stored.shape) < _frailty(len(stored.channels), stored.dead_share)] = np.nan
         arrays = groups.setdefault(group, {})
         arrays[array] = xr.Variable(stored.dims, values[name], {"units": stored.units})
         arrays[stored.dims[-1]] = xr.Variable(stored.dims[-1], clock(discharge, stored.dt), {"units": "s"})

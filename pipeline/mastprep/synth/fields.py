@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from functools import cache
 
 import numpy as np
+from numpy.typing import NDArray
 from scipy.ndimage import map_coordinates
 from scipy.special import ellipe, ellipk
 
@@ -15,7 +16,7 @@ from mastprep.synth.plasma import Discharge
 from tokacore.prepare import Floats
 
 # A point in the poloidal plane is the complex number R + iZ, in metres.
-Points = np.typing.NDArray[np.complex128]
+Points = NDArray[np.inexact]
 
 R, Z = np.linspace(0.06, 2.0, 65), np.linspace(-2.0, 2.0, 65)
 _GRID = R + 1j * Z[:, None]
@@ -84,9 +85,7 @@ class Shape:
 def coil_currents(discharge: Discharge, time: Floats) -> Floats:
     """(11, T): the ten feeds, then the solenoid. A pair's imbalance is what holds the plasma off the midplane."""
     p2, p4, p5, solenoid, z = discharge.at(time, "p2", "p4", "p5", "sol", "z")
-    pairs = [
-        current * (1 + side * z) for current in (p2, 0.8 * p2, 0.1 * p2, 0.6 * p4, 0.35 * p5) for side in (0.8, -0.8)
-    ]
+    pairs = [current * (1 + side * z) for current in (p2, 0.8 * p2, 0.1 * p2, 0.6 * p4, 0.35 * p5) for side in (2, -2)]
     return np.array([*pairs, solenoid])
 
 

@@ -44,7 +44,7 @@ def _programme(rng: np.random.Generator, time: Floats, end: float) -> dict[str, 
         "density_ref": plateaus(rng.uniform(0.08, 0.14), rng.uniform(5e19, 1.5e20), 0.4),  # line integral
         "beams": beams,
         "shaping": plateaus(0.12, rng.uniform(0.55, 1.1), 0.3),
-        "height_ref": plateaus(0.1, rng.normal(0, 0.03) - 0.17 * (rng.random() < 0.2), 0.6),
+        "height_ref": np.interp(time, [0, 0.05, end], [0, *rng.uniform(-0.18, 0.12, 2)]),  # a slow vertical scan
     }
 
 
