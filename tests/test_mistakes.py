@@ -1,0 +1,79 @@
+"""Each mistake gets one line with its cause and remedy, and harms nothing."""
+
+import pytest
+
+from helpers import digests, mastprep, refusal
+from tokacore.files import exclusive
+
+FILES = {
+    "signal.toml": "[tokens]\nsumary-ip = [1, 1, 4]",
+    "output.toml": "[targets.1-2]\nsummary-ip = [1, 1, 1]",
+    "large.toml": "[tokens]\nsummary-ip = [1, 1, 400]",
+    "short.toml": "[tokens]\nsummary-ip = [4]",
+    "key.toml": "[train]\nepoch = 3",
+    "broken.toml": "[train",
+    "signal.yaml": "1: [ip]",
+    "missing.csv": "shot_id,split\n1,train\n77,test",
+    "test.csv": "shot_id,split\n1,test",
+}
+MISTAKES = {
+    "mastprep build --source nowhere": "nowhere is not a folder: pass --source",
+    "mastprep build --source cache": "holds no <id>.zarr",
+    "mastprep build --source ftp://127.0.0.1/shots": "or an s3:// URL",
+    "mastprep build --source s3://mast/level2/shots --endpoint http://127.0.0.1:1": "is level2",
+    "mastprep build --tasks 5-1": "unknown task '5-1': choose from 1-1,",
+    "mastprep build --taks all": "--tasks",
+    "mastprep biuld": "No such command",
+    "mastprep build --protocol revized": "did you mean 'revised'?",
+    "mastprep build --split randon": "no file, and not one of official",
+    "mastprep build --split missing.csv": "lacks shot 77",
+    "mastprep build --split official --benchmark-files .": "has no TokaMark_data_splits.csv",
+    "mastprep build --split temporal --protocol paper": "no temporal split",
+    "mastprep build --shots 30421": "the split has no shot 30421",
+    "mastprep build --shots some": "'some' is no file, count",
+    "mastprep build --outliers signal.yaml": "line 1: unknown signal 'ip': did you mean 'summary-ip'?",
+    "mastprep build --codecs signal.toml": "unknown signal 'sumary-ip': did you mean 'summary-ip'?",
+    "mastprep build --codecs output.toml": "unknown output of task 1-2",
+    "mastprep build --codecs large.toml": "must fit in its shape, [1, 1, 20]",
+    "mastprep build --codecs short.toml": "write a box such as",
+    "mastprep build --codecs key.toml": "unknown key 'train'",
+    "mastprep build --chunk-length 5": "shorter --chunk-length (in seconds)",
+    "mastprep build --chunk-length nan": "finite",
+    "mastprep build --chunk-length 0.001": "holds no sample of thomson",
+    "mastprep build --workers 0": "Invalid value for '--workers'",
+    "mastprep tune-dct --energy 99.9": "Invalid value for '--energy'",
+    "mastprep tune-dct --token-budget 10": "below the minimum size",
+    "mastprep tune-dct --split test.csv": "no training shots",
+    "tokatrain run --cache nowhere": "run `mastprep build --tasks all",
+    "tokatrain run --tasks 4-1": "run `mastprep build --tasks 4-1",
+    "tokatrain run --tasks pretrain": "not a benchmark task",
+    "tokatrain run --recipe tiny": "not one of default, demo",
+    "tokatrain run --recipe key.toml": "train: unknown key 'epoch': did you mean 'epochs'?",
+    "tokatrain run --recipe broken.toml": "not valid TOML",
+    "tokatrain run --set train.epochs=0": "train.epochs: Input should be greater than 0",
+    "tokatrain run --set model.heads=5": "must be a multiple of heads",
+    "tokatrain run --set epochs": "write key=value",
+    "tokatrain run --device tpu": "choose from auto, cpu",
+    "tokatrain run --device cuda:99": "pass --device auto",
+    "tokatrain evaluate": "Missing option '--model'",
+    "tokatrain evaluate --model meen": "pass mean, persistence",
+}
+
+
+def test_mistakes(few, tmp_path, monkeypatch, subtests):
+    monkeypatch.chdir(tmp_path)
+    mastprep("build", "--tasks", "1-2", "--source", few)
+    for name, text in FILES.items():
+        (tmp_path / name).write_text(text)
+    before = digests(tmp_path / "cache")
+    for command, message in MISTAKES.items():
+        with subtests.test(command):
+            assert message in refusal(*command.split())
+    assert digests(tmp_path / "cache") == before
+    assert not (tmp_path / "runs").exists()
+
+
+@pytest.mark.parametrize("verb", ["build", "tune-dct"])
+def test_a_second_writer_is_refused(few, tmp_path, verb):
+    with exclusive(tmp_path):
+        assert "another command is writing" in refusal("mastprep", verb, "--source", few, "--cache", tmp_path)
