@@ -32,8 +32,8 @@ def test_a_random_split_is_seeded_80_10_10_with_each_shot_once(seed):
     "text",
     [
         "shot_id,split\n1,train\n2,val\n3,test\n",
-        "\ufeffShot_ID;Split\r\n1;Train\r\n;\r\n2; validation\r\n3;TEST\r\n",
-        'My split\n\nsplit\tshot_id\tnote\ntrain\t1.0\t"a, b"\nval\t2\t\ntest\t3\t\ntest\t3\t\n',
+        "\ufeffShot ID;Split\r\n1;Train\r\n;\r\n2; validation\r\n3;TEST\r\n",
+        'My split\n\nsplit\tshot_id\tnote\ntrain\t1.0\t"a\n4\ttest"\nval\t2\t\ntest\t3\t\ntest\t3\t\n',
         ",shot_id,train,val,test\n0,1,True,False,False\n1,2,False,True,False\n2,3,False,False,True\n",
     ],
 )
@@ -64,7 +64,7 @@ def test_shots_are_chosen_by_count_list_range_or_file(tmp_path):
     assert Counter(choose_shots(split, "3").values()) == {"train": 1, "val": 1, "test": 1}
     assert choose_shots(split, "5000") == split
     assert sorted(choose_shots(split, "20001-20003,20500")) == [20001, 20002, 20003, 20500]
-    (tmp_path / "shots.txt").write_text("20007\n20009\n")
+    (tmp_path / "shots.txt").write_text("shot_id\n20007\n20009  # disrupts\n")
     assert choose_shots(split, str(tmp_path / "shots.txt")) == {20007: split[20007], 20009: split[20009]}
 
 

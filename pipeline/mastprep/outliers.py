@@ -22,11 +22,11 @@ def read_outliers(path: Path, *, strict: bool = True) -> Outliers:
     except yaml.YAMLError as error:
         raise UserError(f"{path} is not valid YAML: {error}") from None
     form = "each line must be a shot and its signals, as in `30421: [summary-ip]`"
-    if root is not None and not isinstance(root, yaml.MappingNode):
+    if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} is no outlier list: {form}")
     shots: dict[str, set[int]] = {name: set() for name in stored_signals()}
     strangers = []
-    for key, value in root.value if root else ():
+    for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"
         names = [item.value for item in value.value] if isinstance(value, yaml.SequenceNode) else [value.value]
         if not str(key.value).isdecimal() or not all(isinstance(name, str) for name in names):

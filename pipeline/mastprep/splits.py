@@ -17,6 +17,7 @@ _WORDS: dict[str, Split | None] = {
     **{split: split for split in SPLITS},
     **{"training": "train", "valid": "val", "validation": "val", "testing": "test", "excluded": None},
 }
+_SHOT_COLUMN = r"shot([ _-]?id)?"
 _FLAGS = {"true": True, "1": True, "false": False, "0": False}
 
 
@@ -42,17 +43,17 @@ def paper_split(shots: list[int]) -> Assignment:
 def read_split(path: Path) -> Assignment:
     """A CSV file with `shot_id` and either `split`, or `train`, `val` and `test` as in the official file."""
     lines = read_text(path).lower().splitlines()
-    top = next((i for i, line in enumerate(lines) if "shot_id" in _cells(line, _delimiter(line))), None)
-    delimiter = "," if top is None else _delimiter(lines[top])
-    header = [] if top is None else _cells(lines[top], delimiter)
-    if top is None or not ("split" in header or set(SPLITS) <= set(header)):
+    top = next((i for i, line in enumerate(lines) if _header(line)), None)
+    if top is None:
         raise UserError(f"{path} is no split file: it needs the columns shot_id,split or shot_id,train,val,test")
+    header, rows = _header(lines[top]), csv.reader(lines[top + 1 :], delimiter=_delimiter(lines[top]))
     assignment: Assignment = {}
-    for number, line in enumerate(lines[top + 1 :], top + 2):
-        cells = _cells(line, delimiter)
-        if not any(cells) or cells == header or cells[0].startswith("#"):
+    for record in rows:
+        cells = [cell.strip(' "\t\xa0') for cell in record]
+        if not any(cells) or cells[0].startswith("#") or lines[top + rows.line_num] == lines[top]:
             continue
-        where, row = f"{path}, line {number}", dict(zip(header, cells + [""] * len(header), strict=False))
+        where = f"{path}, line {top + 1 + rows.line_num}"
+        row = dict(zip(header, cells + [""] * len(header), strict=False))
         shot, split = _shot(row["shot_id"], where), _split(row, where)
         if assignment.setdefault(shot, split) != split:
             raise UserError(f"{where}: shot {shot} is in two splits; keep one of its rows")
@@ -63,8 +64,11 @@ def _delimiter(line: str) -> str:
     return max(",;\t|", key=line.count)
 
 
-def _cells(line: str, delimiter: str) -> list[str]:
-    return [cell.strip() for cell in next(csv.reader([line], delimiter=delimiter, skipinitialspace=True), [])]
+def _header(line: str) -> list[str]:
+    """The column names, or none if this line is not the header."""
+    names = [name.strip(' "\t\xa0') for name in next(csv.reader([line], delimiter=_delimiter(line)), [])]
+    names = ["shot_id" if re.fullmatch(_SHOT_COLUMN, name) else name for name in names]
+    return names if names.count("shot_id") == 1 and ("split" in names or set(SPLITS) <= set(names)) else []
 
 
 def _shot(text: str, where: str) -> int:
@@ -95,7 +99,8 @@ def choose_shots(shots: dict[int, Split], text: str) -> dict[int, Split]:
         return _in_proportion(shots, int(text))
     chosen: set[int] = set()
     missing = []
-    for word in re.findall(r"[^\s,;]+", read_text(Path(text)) if Path(text).is_absolute() else text):
+    listing = read_text(Path(text)) if Path(text).is_file() else text
+    for word in re.findall(r"[^\s,;]+", re.sub(rf"(?i)^{_SHOT_COLUMN}|#.*", "", listing)):
         if match := re.fullmatch(r"([0-9]+)-([0-9]+)", word):
             chosen.update(shot for shot in shots if int(match[1]) <= shot <= int(match[2]))
         elif not word.isdecimal():
@@ -105,7 +110,8 @@ def choose_shots(shots: dict[int, Split], text: str) -> dict[int, Split]:
         else:
             missing.append(word)
     if missing or not chosen:
-        raise UserError(f"--shots: the split has no shot {some(missing) or text}; choose others, or another --split")
+        lacking = some(missing) or f"in {text}"
+        raise UserError(f"--shots: the split has no shot {lacking}; choose others, or another --split")
     return {shot: split for shot, split in shots.items() if shot in chosen}
 
 
