@@ -109,6 +109,17 @@ def test_a_changed_shot_is_built_again(few, tmp_path):
     assert after["train"] == before["train"] and after["test"] != before["test"]
 
 
+def test_chunks_that_arrive_after_a_build_are_noticed(few, tmp_path):
+    build(few, tmp_path / "whole")
+    (few / "4.zarr/summary/ip/0").rename(tmp_path / "late")
+    build(few, tmp_path / "early")
+    assert contents(tmp_path / "early") != contents(tmp_path / "whole")
+    (tmp_path / "late").rename(few / "4.zarr/summary/ip/0")
+    build(few, tmp_path / "early")
+    mastprep("clean", "--yes", "--cache", tmp_path / "early")
+    assert contents(tmp_path / "early") == contents(tmp_path / "whole")
+
+
 def test_zips_other_axis_orders_and_permuted_channels_give_the_same_stores(few, tmp_path):
     build(few, tmp_path / "clean", "1-3")
     edit_shot(few / "1.zarr", "equilibrium", lambda ds: ds.transpose("time", "major_radius", ...))
@@ -157,3 +168,4 @@ def test_a_faulty_shot_is_named_and_nothing_is_marked_built(few, tmp_path, damag
     damage(few / "2.zarr")
     assert f"shot 2: {message}" in refusal("mastprep", "build", "--tasks", "1-2", "--source", few, "--cache", tmp_path)
     assert not Manifest.load(tmp_path).tasks
+    assert "1 train, 1 val" in mastprep("build", "--tasks", "1-2", "--shots", "all,-2", "--cache", tmp_path)

@@ -84,6 +84,11 @@ def test_a_faster_rate_is_held_down_to_the_catalogues():
     np.testing.assert_allclose(grid, time[::10])
 
 
+def test_rounding_in_a_time_axis_makes_no_gaps():
+    time = (np.arange(300_000) * 2e-6).astype(np.float32).astype(float)
+    assert np.isfinite(on_grid(np.ones(len(time)), time, 2e-5)[0]).all()
+
+
 def test_repeated_unknown_and_skipped_times_invent_nothing():
     values, grid = on_grid(np.arange(7.0), np.array([0, 1, 1, NAN, 2, 3, 6]), 1.0)
     np.testing.assert_equal(values, [0, 1, 4, 5, NAN, NAN, 6])

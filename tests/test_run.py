@@ -26,9 +26,9 @@ def nrmse(folder):
 
 def test_the_transformer_beats_the_mean_on_held_out_shots(cache, tmp_path):
     options = ["--recipe", "demo", *sets("train.epochs=5", "tasks.group4.model.layers=1")]
-    table = tokatrain("run", *options, "--tasks", "1-2,2-3,3-2,4-4", "--cache", cache, "--out", tmp_path)
+    table = tokatrain("run", *options, "--tasks", "group1,group2,3-1,3-2,4-4", "--cache", cache, "--out", tmp_path)
     model, mean = nrmse(tmp_path / "demo"), nrmse(tmp_path / "demo/mean")
-    assert len(model) == 8 and all(model[task] < 0.75 * mean[task] for task in model), table
+    assert len(model) == 13 and all(model[task] < 0.75 * mean[task] for task in model), table
     assert "do not compare with the published tables: synthetic data" in table
 
 
@@ -64,6 +64,13 @@ def test_the_official_files_have_the_official_columns_and_units(cache, tmp_path)
     metres = data.values("output", "equilibrium-lcfs_r", np.array([0])).numpy() * 0.378815846228824
     expected = [np.sqrt(np.nanmean(metres**2)), np.nanmean(np.abs(metres)), np.isnan(metres).mean()]
     assert [float(first[stat]) for stat in stats[2:]] == pytest.approx(expected, rel=1e-5)
+
+
+def test_one_models_files_never_pass_for_anothers(cache, tmp_path):
+    tokatrain("evaluate", "--model", "mean", "--tasks", "1-2,1-3,4-4", "--cache", cache, "--out", tmp_path)
+    tokatrain("evaluate", "--model", "persistence", "--tasks", "1-2,4-4", "--cache", cache, "--out", tmp_path)
+    assert list(nrmse(tmp_path)) == ["group_4", "task_4-4"]
+    assert not any((tmp_path / "task_1-2").iterdir())
 
 
 def test_a_shots_rmse_is_a_root_mean_square_and_its_mae_a_mean():

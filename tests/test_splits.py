@@ -62,7 +62,8 @@ def test_shots_are_chosen_by_count_list_range_or_file(tmp_path):
     split = random_split(list(range(20_000, 21_000)), 0)
     assert Counter(choose_shots(split, "50").values()) == {"train": 40, "val": 5, "test": 5}
     assert Counter(choose_shots(split, "3").values()) == {"train": 1, "val": 1, "test": 1}
-    assert choose_shots(split, "5000") == split
+    assert choose_shots(split, "5000") == choose_shots(split, ",".join(map(str, split))) == split
+    assert split.keys() - choose_shots(split, "all,-20007,-20010-20011").keys() == {20007, 20010, 20011}
     assert sorted(choose_shots(split, "20001-20003,20500")) == [20001, 20002, 20003, 20500]
     (tmp_path / "shots.txt").write_text("shot_id\n20007\n20009  # disrupts\n")
     assert choose_shots(split, str(tmp_path / "shots.txt")) == {20007: split[20007], 20009: split[20009]}
@@ -98,10 +99,12 @@ def test_the_official_split_and_outliers_follow_the_protocol(official, tmp_path,
     found = {entry.id: split for split, entries in dataset.shots.items() for entry in entries}
     assert found == {int(row["shot_id"]): row[protocol] for row in rows if row[protocol] != "excluded"}
     assert outlier in dataset.reader.outliers
-    assert dataset.caveats == ("another archive",)
+    assert dataset.caveats == ()
     subset = open_dataset(settings.model_copy(update={"shots": "50"}), tmp_path / "cache")
     assert 21719 in [entry.id for entry in subset.shots["train"]]
-    assert f"a subset (50 of {len(found):,} shots)" in subset.caveats
+    assert subset.caveats == (f"a subset (50 of {len(found):,} shots)",)
+    (tmp_path / "shots/21719.zarr").rmdir()
+    assert "another archive" in open_dataset(settings, tmp_path / "cache").caveats
 
 
 def test_published_files_are_checked_and_downloaded_once(official, tmp_path, monkeypatch):

@@ -56,6 +56,14 @@ def test_either_order_of_build_and_tune_gives_the_same_cache(few, tmp_path):
     assert not any("timeline" in path for path in digests(first / "stores").keys() - untuned.keys())
 
 
+def test_tuning_after_other_codecs_adds_to_the_last_tuning(few, tmp_path):
+    _, first = tune(few, tmp_path, "--tasks", "1-3")
+    mastprep("build", "--tasks", "1-2", "--codecs", "identity", "--cache", tmp_path)
+    _, second = tune(few, tmp_path)
+    assert (second.tokens, second.targets["1-3"]) == (first.tokens, first.targets["1-3"])
+    assert windows_of(tmp_path, "1-2", "test").layout.targets["equilibrium-lcfs_r"].size < 170
+
+
 def test_clean_leaves_just_what_the_tuned_tasks_need(few, tmp_path):
     used, fresh = tmp_path / "used", tmp_path / "fresh"
     mastprep("build", "--tasks", "1-3", "--source", few, "--cache", used)

@@ -4,10 +4,11 @@ import json
 from pathlib import Path
 
 import torch
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from safetensors.torch import save
 from torch import Tensor, nn
 
+from tokacore.errors import UserError
 from tokacore.files import atomic, write_text
 from tokacore.records import Record
 
@@ -34,7 +35,10 @@ class Checkpoint:
         self.epochs: list[Epoch] = []
         self.best: dict[str, Tensor] = {}
         if (folder / CHECKPOINT).exists():
-            self._restore()
+            try:
+                self._restore()
+            except SafetensorError:
+                raise UserError(f"{folder / CHECKPOINT} is damaged: delete it to start this task again") from None
 
     @property
     def epochs_since_best(self) -> int:

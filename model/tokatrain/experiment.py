@@ -9,7 +9,6 @@ from tokacore.cache import Manifest, Split
 from tokacore.errors import UserError
 from tokacore.files import exclusive
 from tokacore.layout import Layout
-from tokacore.records import fingerprint
 from tokacore.store import Store, is_complete
 from tokacore.tasks import select, tasks
 from tokacore.terminal import note
@@ -18,7 +17,7 @@ from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter, free_bytes, window_bytes
 from tokatrain.predictors import references, trained
 from tokatrain.recipe import Recipe
-from tokatrain.results import Origin, Result, write_overview, write_task
+from tokatrain.results import Origin, Result, clear_task, write_overview, write_task
 from tokatrain.runs import WEIGHTS, Run, task_folder
 from tokatrain.scores import score
 from tokatrain.table import Row
@@ -69,7 +68,11 @@ class Experiment:
             raise UserError(f"{out} holds another model's run, whose scores would be lost: pass another --out")
         outs = {model if model in REFERENCES else MODEL: out}
         with exclusive(out):
-            return [self._score(name, source, outs, task_folder(Path(model), name)) for name, source in sources.items()]
+            rows = [self._score(name, source, outs, task_folder(Path(model), name)) for name, source in sources.items()]
+            for row in rows:
+                if not row.results:  # an earlier model's files would pass for this one's
+                    clear_task(task_folder(out, row.task))
+        return rows
 
     def _built(self, wanted: str) -> tuple[Manifest, list[str]]:
         manifest = Manifest.load(self.cache)
@@ -106,6 +109,7 @@ class Experiment:
             return False
         if not validation:
             note(f"Task {run.layout.task.name} has no validation windows, so its last weights are kept.")
+        clear_task(folder)  # the scores of any weights that were deleted
         run.save(folder)
         save_tensors(folder / WEIGHTS, train(folder, run.recipe, data, validation))
         (folder / CHECKPOINT).unlink()
@@ -133,7 +137,7 @@ class Experiment:
         for label in predictors:
             origins[label] = Origin(
                 model=label,
-                weights=fingerprint(run) if label == MODEL else "",
+                run=str(folder.parent.resolve()) if label == MODEL else "",
                 dataset=source.dataset,
                 store=stores["test"],
                 protocol=data.layout.protocol.name,

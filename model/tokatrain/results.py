@@ -2,6 +2,7 @@
 
 import csv
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
@@ -36,7 +37,7 @@ class Summary(Record):
 
 class Origin(Record):
     model: str  # "mean", "persistence" or "MMT"
-    weights: str = ""  # a fingerprint of the run
+    run: str = ""  # the model's folder
     dataset: str
     store: str
     protocol: str
@@ -53,7 +54,13 @@ class Result(Record):
     @classmethod
     def load(cls, folder: Path) -> Self | None:
         path = folder / "scores.json"
-        return cls.model_validate_json(path.read_bytes()) if path.exists() else None
+        with suppress(FileNotFoundError, ValueError):  # scores can always be made again
+            return cls.model_validate_json(path.read_bytes())
+        return None
+
+    def is_by(self, origin: Origin) -> bool:
+        """Whether the same model made it, on the same shots."""
+        return all(getattr(self.origin, key) == getattr(origin, key) for key in ("model", "run", "dataset"))
 
 
 def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
@@ -61,6 +68,11 @@ def _write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object
         writer = csv.writer(file, lineterminator="\n")
         writer.writerow(header)
         writer.writerows(rows)
+
+
+def clear_task(folder: Path) -> None:
+    for name in ("scores.json", "windows_metrics.csv", "shots_metrics.csv", "task_metrics.csv"):
+        (folder / name).unlink(missing_ok=True)
 
 
 def write_task(folder: Path, scores: Scores, origin: Origin, *, windows: bool) -> Result:
@@ -73,8 +85,7 @@ def write_task(folder: Path, scores: Scores, origin: Origin, *, windows: bool) -
         task=Summary.of(shots.mean(axis=1)),
         signals={name: Summary.of(shots[:, i]) for name, i in order},
     )
-    for stale in ("scores.json", "windows_metrics.csv"):
-        (folder / stale).unlink(missing_ok=True)
+    clear_task(folder)
     if windows:
         _write_csv(
             folder / "windows_metrics.csv",
@@ -104,7 +115,7 @@ def write_overview(out: Path, like: Origin) -> None:
     groups: dict[str, dict[str, Result]] = {}
     for name, task in tasks().items():
         result = Result.load(task_folder(out, name))
-        if result and (result.origin.model, result.origin.dataset) == (like.model, like.dataset):
+        if result and result.is_by(like):
             groups.setdefault(f"group_{task.group}", {})[f"task_{name}"] = result
     signals, rows = [], []
     for group, results in groups.items():

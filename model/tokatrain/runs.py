@@ -1,6 +1,5 @@
 """A run's folder for one task: all that made the model, and all that is needed to use it."""
 
-import json
 from pathlib import Path
 from typing import Self
 
@@ -9,7 +8,7 @@ from safetensors.torch import load_file
 
 from tokacore.cache import Split
 from tokacore.errors import UserError
-from tokacore.files import read_text, write_text
+from tokacore.files import read_versioned, write_text
 from tokacore.layout import Layout
 from tokacore.records import Record
 from tokatrain.mmt import MMT
@@ -34,15 +33,8 @@ class Run(Record):
     @classmethod
     def load(cls, folder: Path) -> Self | None:
         path = folder / "run.json"
-        if not path.exists():
-            return None
-        try:
-            data = json.loads(read_text(path))
-        except ValueError:
-            raise UserError(f"{path} is damaged: delete {folder} to train it again") from None
-        if data.get("format", FORMAT) > FORMAT:
-            raise UserError(f"{folder} has run format {data['format']}: upgrade tokakit to read it")
-        return cls.parse(data, path)
+        remedy = f"delete {folder} to train it again"
+        return cls.parse(read_versioned(path, FORMAT, remedy), path) if path.exists() else None
 
     def check(self, folder: Path) -> None:
         """Refuse a folder that holds anything but this run."""

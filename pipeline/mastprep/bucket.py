@@ -79,9 +79,11 @@ class Bucket(Source):
             return
         try:
             yield Shot(partial(self._fetch, entry), signals, consolidated=True)
-        except UserError:
-            (self.mirror / entry.name / "absent.json").unlink(missing_ok=True)  # ask again next time
+        except Unreachable:
             raise
+        except UserError as error:
+            (self.mirror / entry.name / "absent.json").unlink(missing_ok=True)  # ask again next time
+            raise UserError(f"{error.args[0]} (delete {self.mirror / entry.name} to fetch it afresh)") from None
 
     def _fetch(self, entry: Entry, keys: Collection[str]) -> dict[str, bytes]:
         folder = self.mirror / entry.name

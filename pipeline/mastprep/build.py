@@ -25,12 +25,19 @@ class Built:
     bytes_read: int
 
 
+def remember(cache: Path, dataset: Dataset) -> None:
+    """Give a new cache its settings before long work, lest a command after a failure turn to the default source."""
+    if not Manifest.load(cache).dataset:
+        Manifest(settings=dataset.settings.model_dump()).save(cache)
+
+
 def build(cache: Path, dataset: Dataset, names: list[str], cluster: Cluster) -> Built:
     """The manifest changes last, so a failed build leaves the cache as usable as it was."""
-    codecs, planner = Codecs.of(dataset, cache), Planner(dataset)
+    codecs, planner = Codecs.of(dataset, cache, dataset.settings.codecs), Planner(dataset)
     requested = {name: planner.stores(codecs.layout(tasks()[name])) for name in names}
     needed = {store.path: store for plan in requested.values() for stores in plan.values() for store in stores}
     new = [store for path, store in needed.items() if not is_complete(cache / path)]
+    remember(cache, dataset)
     tally = _write(cache, dataset, new, cluster)
 
     # List every task that is whole under these settings, whichever command built it.

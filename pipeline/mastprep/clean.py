@@ -10,8 +10,8 @@ from tokacore.store import Store
 def unused(cache: Path) -> list[Path]:
     """Stores that no built task reads, and the parts of unfinished builds. Never the mirror, which took days."""
     manifest = Manifest.load(cache)
-    if not manifest.settings:
-        raise UserError(f"{cache} has no finished build, so nothing tells what is in use: pass another --cache")
+    if not manifest.tasks:
+        raise UserError(f"{cache} has no built task, so nothing tells what is in use: pass another --cache")
     used = {path for stores in manifest.tasks.values() for path in stores.values()}
     for path in list(used):
         attributes = Store(cache / path).attributes

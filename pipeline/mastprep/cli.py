@@ -30,7 +30,9 @@ def data_options(command: Callable[..., None]) -> Callable[..., None]:
             help="[default: the source's split.csv if it has one, else official]",
         ),
         click.option("--seed", type=click.IntRange(min=0), help="Seed of the random split.  [default: 0]"),
-        click.option("--shots", metavar="all|COUNT|LIST|FILE", help="A part of the split: 50, or 30400-30450,30471."),
+        click.option(
+            "--shots", metavar="all|COUNT|LIST|FILE", help="Part of the split: 50, 30400-30450,30471 or all,-30421."
+        ),
         click.option(
             "--outliers", metavar="official|none|FILE", help="[default: official with a published split, else none]"
         ),
@@ -85,6 +87,7 @@ def tune_dct(wanted: str | None, cache: Path, workers: int | None, scheduler: st
     """Size each signal's DCT on training shots, and re-encode the built tasks."""
     from dataclasses import replace
 
+    from mastprep.build import remember
     from mastprep.cluster import Cluster
     from mastprep.sizes import Codecs, tuned_file
     from mastprep.summary import tuning_summary
@@ -100,8 +103,10 @@ def tune_dct(wanted: str | None, cache: Path, workers: int | None, scheduler: st
         built = list(Manifest.load(cache).tasks)
         names = select(wanted) if wanted else built or list(tasks())
         dataset = _dataset(cache, options)
-        codecs = Codecs.of(dataset, cache)
-        sizes, results = tune(dataset, [codecs.layout(tasks()[name]) for name in names], goals, cluster)
+        codecs = Codecs.to_tune(dataset, cache)
+        layouts = [codecs.layout(tasks()[name]) for name in names]
+        remember(cache, dataset)
+        sizes, results = tune(dataset, layouts, goals, cluster)
         path = tuned_file(dataset, cache)
         codecs.chosen.under(sizes).save(path)
         click.echo(f"{tuning_summary(results, goals)}\n\nTuned on {len(sizes.tuned_on)} training shots; see {path}.\n")

@@ -25,7 +25,7 @@ class FaultyShot(UserError):
     """Names the shot and, where there is one, the signal."""
 
     def __str__(self) -> str:
-        return f"{self.args[0]}. Mend the source, or leave out the signal with --outliers or the shot with --shots"
+        return f"{self.args[0]}. Mend the source, or leave the shot out with --shots all,-NUMBER"
 
 
 @dataclass(frozen=True)
@@ -99,9 +99,11 @@ def open_dataset(settings: Settings, cache: Path) -> Dataset:
         raise UserError(f"{settings.source} lacks shot {some(missing)} of the split: edit the split, or pass --shots")
 
     outliers = settings.outliers or ("official" if is_published else "none")
+    # A source with every shot of a published split is taken for a copy of the archive.
+    is_original = (settings.source, settings.endpoint) == (published().source, published().endpoint)
     caveats = {
-        "another archive": (settings.source, settings.endpoint) != (published().source, published().endpoint),
-        "another split": not is_published,
+        "another archive": not (is_original or (is_published and listed.keys() <= present.keys())),
+        "another split": split != "official",
         f"a subset ({len(chosen):,} of {len(listed):,} shots)": len(chosen) < len(listed),
         "another outlier list": is_published and outliers != "official",
     }

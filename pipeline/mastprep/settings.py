@@ -1,6 +1,6 @@
 """The options that a cache remembers."""
 
-from pathlib import Path
+from os.path import expanduser, isfile, realpath  # unlike pathlib, these accept text that is no path at all
 from typing import Any, Self
 
 from pydantic import NonNegativeInt
@@ -46,14 +46,13 @@ class Settings(Record):
         # Paths are remembered in full, so that later commands may run from any folder.
         for key, names in _NAMES.items():
             if key in given and given[key] not in names:
-                if not Path(given[key]).is_file():
+                if not isfile(given[key]):
                     raise UserError(f"--{key} {given[key]} is no file, and not one of {', '.join(names)}")
-                given[key] = str(Path(given[key]).resolve())
-        for key in ("source", "benchmark_files", "shots"):
+                given[key] = realpath(given[key])
+        for key in ("source", "endpoint", "benchmark_files", "shots"):
             if key in given:
-                path = Path(given[key]).expanduser()
-                is_path = "://" not in given[key] and (key != "shots" or path.is_file())
-                given[key] = str(path.resolve()) if is_path else given[key].rstrip("/")
+                is_path = "://" not in given[key] and (key in ("source", "benchmark_files") or isfile(given[key]))
+                given[key] = realpath(expanduser(given[key])) if is_path else given[key].rstrip("/")
 
         if given.get("source", remembered.get("source")) != remembered.get("source"):
             remembered = {key: value for key, value in remembered.items() if key not in _ABOUT_THE_SOURCE}

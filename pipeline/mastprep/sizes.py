@@ -1,7 +1,7 @@
 """Which codec each signal gets: the shipped sizes, under a user's file or a cache's tuning."""
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, Self
 
@@ -88,7 +88,9 @@ class Sizes(Record):
 def tuned_file(dataset: Dataset, cache: Path) -> Path:
     """A tuning holds for one source, protocol and chunk length."""
     settings = dataset.settings
-    return cache / "codecs" / f"{settings.protocol}-{fingerprint(settings.source, settings.chunking.length)}.toml"
+    server = settings.endpoint if "://" in settings.source else None
+    key = fingerprint(settings.source, server, settings.chunking.length)
+    return cache / "codecs" / f"{settings.protocol}-{key}.toml"
 
 
 @dataclass(frozen=True)
@@ -98,8 +100,7 @@ class Codecs:
     chosen: Sizes
 
     @classmethod
-    def of(cls, dataset: Dataset, cache: Path) -> Self:
-        choice = dataset.settings.codecs
+    def of(cls, dataset: Dataset, cache: Path, choice: str) -> Self:
         common, own = (Sizes.load(CONFIGS / "codecs" / f"{name}.toml") for name in ("common", dataset.protocol.name))
         path = tuned_file(dataset, cache) if choice == "tuned" else Path(choice)
         if choice == "identity":
@@ -107,6 +108,8 @@ class Codecs:
             chosen = Sizes(tokens=dict.fromkeys(stored_signals(), Size()), targets=targets)
         elif choice == "shipped" or (choice == "tuned" and not path.exists()):
             chosen = Sizes()
+            if choice == "tuned" and any(path.parent.glob("*.toml")):
+                note(f"The tunings in {path.parent} are for another source, protocol or chunk length, and not in use.")
         else:
             chosen = Sizes.load(path)
         held_out = {entry.id for split, entries in dataset.shots.items() if split != "train" for entry in entries}
@@ -117,6 +120,14 @@ class Codecs:
             note(f"{problem}. Using the shipped codec sizes until `mastprep tune-dct` is run again.")
             chosen = Sizes()
         return cls(dataset, common.under(own), chosen)
+
+    @classmethod
+    def to_tune(cls, dataset: Dataset, cache: Path) -> Self:
+        """Where a tuning starts: the last one, under the user's file if one is in use."""
+        codecs, choice = cls.of(dataset, cache, "tuned"), dataset.settings.codecs
+        if Path(choice).is_absolute():
+            return replace(codecs, chosen=codecs.chosen.under(cls.of(dataset, cache, choice).chosen))
+        return codecs
 
     def layout(self, task: Task) -> Layout:
         signals, chunking = self.dataset.reader.signals, self.dataset.settings.chunking

@@ -1,15 +1,18 @@
 """Finding shots: in a local folder, which is read in place, or in a bucket, which is mirrored."""
 
+import os
 import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 
-from tokacore.catalogue import Signal
+from tokacore.catalogue import Signal, protocols, signals
 from tokacore.errors import UserError
-from tokacore.shots import Shot, local
+from tokacore.records import fingerprint
+from tokacore.shots import Shot, array_paths, local
 
 SPLIT_FILE = "split.csv"
 
@@ -26,6 +29,12 @@ def entries(names: Iterable[str]) -> dict[int, Entry]:
     """The shots among the names in a folder. An unpacked shot wins over its zip."""
     matches = (re.fullmatch(r"(\d{1,18})\.zarr(\.zip)?", name) for name in sorted(names, reverse=True))
     return {int(match[1]): Entry(int(match[1]), match[0]) for match in matches if match}
+
+
+@cache
+def _watched() -> list[str]:
+    every = (signal for protocol in protocols().values() for signal in signals(protocol).values())
+    return sorted({f"/{path}" for signal in every for path in array_paths(signal)})
 
 
 class Source(ABC):
@@ -58,10 +67,13 @@ class Folder(Source):
         return [path.name for path in self.path.iterdir()]
 
     def stamp(self, entry: Entry) -> object:
-        # Zarr writers renew the consolidated metadata. Looking at every chunk would take minutes on the full archive.
-        path = self.path / entry.name
-        status = (path / ".zmetadata" if (path / ".zmetadata").is_file() else path).stat()
-        return status.st_size, status.st_mtime_ns
+        # A folder's time changes when a chunk in it is added, removed or replaced. Looking at every chunk would take
+        # minutes on the full archive.
+        root, times = f"{self.path}/{entry.name}", []
+        for inside in ("",) if entry.name.endswith(".zip") else _watched():
+            with suppress(FileNotFoundError, NotADirectoryError):
+                times.append(os.stat(root + inside).st_mtime_ns)  # pathlib is several times slower
+        return fingerprint(times)
 
     def file(self, name: str) -> Path:
         return self.path / name

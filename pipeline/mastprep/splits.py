@@ -3,10 +3,11 @@
 import csv
 import random
 import re
+from os.path import isfile
 from pathlib import Path
 
 from tokacore.cache import SPLITS, Split
-from tokacore.errors import UserError, some
+from tokacore.errors import UserError
 from tokacore.files import read_text
 
 # Shots in the split's own order. None marks a shot that is listed but not used.
@@ -42,7 +43,13 @@ def paper_split(shots: list[int]) -> Assignment:
 
 def read_split(path: Path) -> Assignment:
     """A CSV file with `shot_id` and either `split`, or `train`, `val` and `test` as in the official file."""
-    lines = read_text(path).lower().splitlines()
+    try:
+        return _parse_split(read_text(path).lower().splitlines(), path)
+    except csv.Error as error:
+        raise UserError(f"{path} is not CSV ({error}): it needs the columns shot_id,split") from None
+
+
+def _parse_split(lines: list[str], path: Path) -> Assignment:
     top = next((i for i, line in enumerate(lines) if _header(line)), None)
     if top is None:
         raise UserError(f"{path} is no split file: it needs the columns shot_id,split or shot_id,train,val,test")
@@ -92,27 +99,31 @@ def _split(row: dict[str, str], where: str) -> Split | None:
 
 
 def choose_shots(shots: dict[int, Split], text: str) -> dict[int, Split]:
-    """Apply `--shots`: all, a count, or numbers and ranges, given directly or in a file."""
-    if text == "all":
-        return shots
-    if text.isdecimal() and int(text) not in shots and 0 < int(text) <= ARCHIVE_SHOTS:
-        return _in_proportion(shots, int(text))
-    chosen: set[int] = set()
-    missing = []
-    listing = read_text(Path(text)) if Path(text).is_file() else text
-    for word in re.findall(r"[^\s,;]+", re.sub(rf"(?i)^{_SHOT_COLUMN}|#.*", "", listing)):
+    """Apply `--shots`: `all`, a count, or numbers and ranges, less any with a minus; given directly or in a file."""
+    listing = read_text(Path(text)) if isfile(text) else text
+    words = re.findall(r"[^\s,;]+", re.sub(rf"(?i)^{_SHOT_COLUMN}|#.*", "", listing))
+
+    def named(word: str) -> set[int]:
+        if word == "all":
+            return set(shots)
         if match := re.fullmatch(r"([0-9]+)-([0-9]+)", word):
-            chosen.update(shot for shot in shots if int(match[1]) <= shot <= int(match[2]))
-        elif not word.isdecimal():
+            return {shot for shot in shots if int(match[1]) <= shot <= int(match[2])}
+        if not word.isdecimal():
             raise UserError(f"--shots: {word!r} is no file, count, shot number or range such as 30400-30450")
-        elif int(word) in shots:
-            chosen.add(int(word))
-        else:
-            missing.append(word)
-    if missing or not chosen:
-        lacking = some(missing) or f"in {text}"
-        raise UserError(f"--shots: the split has no shot {lacking}; choose others, or another --split")
-    return {shot: split for shot, split in shots.items() if shot in chosen}
+        if int(word) not in shots:
+            raise UserError(f"--shots: the split has no shot {word}; choose others, or another --split")
+        return {int(word)}
+
+    excluded = {shot for word in words if word.startswith("-") for shot in named(word[1:])}
+    left = {shot: split for shot, split in shots.items() if shot not in excluded}
+    words = [word for word in words if not word.startswith("-")]
+    count = int(words[0]) if len(words) == 1 and words[0].isdecimal() and listing == text else 0
+    if left and 0 < count <= ARCHIVE_SHOTS and count not in shots:
+        return _in_proportion(left, count)
+    chosen = {shot for word in words for shot in named(word)} - excluded
+    if not chosen:
+        raise UserError(f"--shots {text} leaves no shot of the split: choose others, or `all`")
+    return {shot: split for shot, split in left.items() if shot in chosen}
 
 
 def _in_proportion(shots: dict[int, Split], count: int) -> dict[int, Split]:

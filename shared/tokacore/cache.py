@@ -1,11 +1,9 @@
 """The cache's manifest: which stores hold each built task. `mastprep` writes it and `tokatrain` reads it."""
 
-import json
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
-from tokacore.errors import UserError
-from tokacore.files import read_text, write_text
+from tokacore.files import read_versioned, write_text
 from tokacore.records import Record
 from tokacore.store import FORMAT
 
@@ -24,13 +22,8 @@ class Manifest(Record):
     def load(cls, cache: Path) -> Self:
         """An empty manifest if nothing was built."""
         path = cache / "cache.json"
-        try:
-            data = json.loads(read_text(path)) if path.exists() else {}
-        except ValueError:
-            raise UserError(f"{path} is damaged: delete it and repeat `mastprep build`; stores are reused") from None
-        if data.get("format", FORMAT) > FORMAT:
-            raise UserError(f"{cache} has format {data['format']}: upgrade tokakit to read it")
-        return cls.parse(data, path)
+        remedy = "delete it and repeat `mastprep build`; stores are reused"
+        return cls.parse(read_versioned(path, FORMAT, remedy) if path.exists() else {}, path)
 
     def save(self, cache: Path) -> None:
         write_text(cache / "cache.json", self.model_dump_json(indent=2) + "\n")

@@ -1,5 +1,6 @@
 """Reading users' text files, and writing files that are whole or absent."""
 
+import json
 import tomllib
 import uuid
 from collections.abc import Iterator
@@ -27,6 +28,18 @@ def read_toml(path: Path) -> dict[str, Any]:
         return tomllib.loads(read_text(path))
     except tomllib.TOMLDecodeError as error:
         raise UserError(f"{path} is not valid TOML: {error}") from None
+
+
+def read_versioned(path: Path, newest: int, remedy: str) -> dict[str, Any]:
+    """One of our own JSON files, unless a later release wrote it."""
+    try:
+        data = dict(json.loads(path.read_bytes()))
+        version = int(data["format"])
+    except (ValueError, TypeError, KeyError):
+        raise UserError(f"{path} is damaged: {remedy}") from None
+    if version > newest:
+        raise UserError(f"{path} has format {version}: upgrade tokakit to read it")
+    return data
 
 
 @contextmanager

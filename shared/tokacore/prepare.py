@@ -99,7 +99,8 @@ def on_grid(values: Floats, time: Floats, dt: float) -> tuple[Floats, Floats]:
     grid, step = time[0] + dt * np.arange(count), np.median(np.diff(time))
     previous = np.searchsorted(time, grid + step / 100, side="right") - 1
     # A sample is held until the next one is due, not across a gap in the recording.
-    return np.where(grid - time[previous] < 0.98 * step, values[..., known[first[previous]]], np.nan), grid
+    held = (np.diff(time, append=np.inf)[previous] < 1.5 * step) | (grid - time[previous] < 0.98 * step)
+    return np.where(held, values[..., known[first[previous]]], np.nan), grid
 
 
 def stft_power(values: Floats, time: Floats, frame: int) -> tuple[Floats, Floats]:

@@ -83,7 +83,7 @@ class Shot:
 
     def __init__(self, fetch: Fetch, signals: Iterable[Signal], *, consolidated: bool = False) -> None:
         """Remote shots trust their `consolidated` metadata, to save requests; local ones ask each array."""
-        wanted = {signal.name: _paths(signal) for signal in signals}
+        wanted = {signal.name: array_paths(signal) for signal in signals}
         paths = sorted({path for own in wanted.values() for path in own})
         root = fetch([".zmetadata"]) if consolidated else {}
         if root:
@@ -136,7 +136,7 @@ class Shot:
         return np.asarray(values, float)
 
 
-def _paths(signal: Signal) -> list[str]:
+def array_paths(signal: Signal) -> list[str]:
     """The signal's array first, then those that explain it."""
     group, name = signal.name.split("-", 1)
     labels = signal.stored.dims[0] if signal.stored.channels else None
