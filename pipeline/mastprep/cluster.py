@@ -1,6 +1,7 @@
 """Running jobs on Dask. The cluster starts with the first job, so a command with nothing to do never waits for it."""
 
 import logging
+import signal
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack
 from functools import cached_property
@@ -59,7 +60,9 @@ class Cluster(ExitStack):
             scheduler_kwargs={"dashboard": False},
             silence_logs=logging.CRITICAL,  # a job's error is reported once, by the command
         )
-        return connect(self.enter_context(cluster).scheduler_address)
+        client = connect(self.enter_context(cluster).scheduler_address)
+        client.run(_ignore_interrupts)
+        return client
 
     @property
     def size(self) -> int:
@@ -81,6 +84,11 @@ class Cluster(ExitStack):
                     raise UserError("workers keep dying, perhaps short of memory: try fewer --workers") from None
                 bar.update(weight)
                 yield result
+
+
+def _ignore_interrupts() -> None:
+    """Ctrl-C stops the command, which stops its workers; left to them, each prints a traceback."""
+    signal.signal(signal.SIGINT, signal.SIG_IGN)
 
 
 def call(job: Callable[[], T]) -> T:
