@@ -23,6 +23,7 @@ MISTAKES = {
     "mastprep build --source s3://mast/level2/shots --endpoint http://127.0.0.1:1": "is level2",
     "mastprep build --tasks 5-1": "unknown task '5-1': choose from 1-1,",
     "mastprep build --taks all": "--tasks",
+    "mastprep --tasks all build": "See `mastprep --help`",
     "mastprep biuld": "No such command",
     "mastprep build --protocol revized": "did you mean 'revised'?",
     "mastprep build --split randon": "no file, and not one of official",

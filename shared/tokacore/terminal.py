@@ -1,6 +1,8 @@
 """What the two commands share at the terminal. Imports stay light, so that `--help` is instant."""
 
 import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,19 +17,29 @@ FOLDER = click.Path(file_okay=False, path_type=Path)
 cache_option = click.option("--cache", type=FOLDER, default="cache", show_default=True, help="Folder of the stores.")
 
 
+@contextmanager
+def _one_line(ctx: click.Context) -> Iterator[None]:
+    try:
+        yield
+    except (click.exceptions.NoArgsIsHelpError, BrokenPipeError):
+        raise  # click shows the help, or ends quietly
+    except click.UsageError as error:
+        command = (error.ctx or ctx).command_path
+        raise click.UsageError(f"{error.format_message()} See `{command} --help`.") from None
+    except (UserError, OSError) as error:
+        raise click.ClickException(" ".join(str(error).split())) from None
+
+
 class Commands(click.Group):
     """Reports whatever the user can put right as one line and a non-zero exit."""
 
+    def parse_args(self, ctx: click.Context, args: list[str]) -> list[str]:
+        with _one_line(ctx):
+            return super().parse_args(ctx, args)
+
     def invoke(self, ctx: click.Context) -> Any:
-        try:
+        with _one_line(ctx):
             return super().invoke(ctx)
-        except click.UsageError as error:
-            command = (error.ctx or ctx).command_path
-            raise click.UsageError(f"{error.format_message()} See `{command} --help`.") from None
-        except BrokenPipeError:
-            raise  # click ends quietly
-        except (UserError, OSError) as error:
-            raise click.ClickException(" ".join(str(error).split())) from None
 
 
 def progress(title: str, total: int, unit: str, **options: Any) -> "tqdm[Any]":
