@@ -49,10 +49,11 @@ class Settings(Record):
                 if not isfile(given[key]):
                     raise UserError(f"--{key} {given[key]} is no file, and not one of {', '.join(names)}")
                 given[key] = realpath(given[key])
-        for key in ("source", "endpoint", "benchmark_files", "shots"):
-            if key in given:
-                is_path = "://" not in given[key] and (key in ("source", "benchmark_files") or isfile(given[key]))
-                given[key] = realpath(expanduser(given[key])) if is_path else given[key].rstrip("/")
+        if isfile(given.get("shots", "")):
+            given["shots"] = realpath(given["shots"])
+        for key in given.keys() & {"source", "endpoint", "benchmark_files"}:
+            is_url = key == "endpoint" or "://" in given[key]
+            given[key] = given[key].rstrip("/") if is_url else realpath(expanduser(given[key]))
 
         if given.get("source", remembered.get("source")) != remembered.get("source"):
             remembered = {key: value for key, value in remembered.items() if key not in _ABOUT_THE_SOURCE}
