@@ -15,7 +15,7 @@ from tokatrain.recipe import Architecture
 
 # Small pieces stay in the CPU's caches. A fixed figure also keeps results independent of what else is running.
 CPU_BYTES = 256 << 20
-MOST_WINDOWS = 8192  # larger pieces are no faster, and near the limits of CUDA's attention kernels
+MOST_WINDOWS = 8192  # in a piece; well below the 65,535 that bounds a CUDA kernel's grid
 
 T = TypeVar("T")
 

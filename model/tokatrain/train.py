@@ -96,7 +96,9 @@ def train(folder: Path, recipe: Recipe, data: WindowSet, validation: WindowSet |
                     group["lr"] = group["peak"] * schedule(step, plan.epochs * steps, plan.warmup)
                 optimizer.step()
                 bar.update()
-            loss = _mean(torch.stack(losses), data, f"training epoch {epoch + 1}")  # the epoch's one wait for the GPU
+            loss = _mean(
+                torch.stack(losses), data, f"training epoch {epoch + 1}"
+            )  # losses stay on the device until now
             val_loss = None
             if held_out:
                 val_loss = _mean(held_out(np.arange(len(held_out.data)))[None], data, f"validating epoch {epoch + 1}")

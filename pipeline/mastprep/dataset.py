@@ -25,7 +25,7 @@ class FaultyShot(UserError):
     """Names the shot and, where there is one, the signal."""
 
     def __str__(self) -> str:
-        return f"{self.args[0]}. Mend the source, or leave the shot out with --shots all,-NUMBER"
+        return f"{self.args[0]}. Mend the source, or leave the shot out: add ,-NUMBER to --shots (by default all)"
 
 
 @dataclass(frozen=True)
