@@ -13,9 +13,10 @@ $(READY): pyproject.toml constraints.txt
 demo: $(READY)
 	rm -rf demo
 	$(BIN)/mastprep synth demo/shots --shots 40
-	$(BIN)/mastprep build --tasks 1-3,2-1,3-1,4-4 --source demo/shots --cache demo/cache
+	$(BIN)/mastprep build --tasks 1-3,2-1,3-1,4-4,pretrain --source demo/shots --cache demo/cache
 	$(BIN)/mastprep tune-dct --energy 0.999 --cache demo/cache
 	$(BIN)/tokatrain run --recipe demo --cache demo/cache --out demo/runs
+	$(BIN)/tokatrain report demo/runs/demo
 
 # The S3 tests serve shots with rclone, from conda-forge if a conda client is at hand. Without rclone they skip.
 CONDA := $(shell command -v micromamba || command -v mamba || command -v conda)

@@ -2,10 +2,12 @@
 
 import csv
 import hashlib
+import re
 
 import torch
 import xarray as xr
 from click.testing import CliRunner
+from safetensors.torch import load_file
 
 from mastprep.cli import main as mastprep_main
 from tokacore.cache import Manifest
@@ -15,6 +17,8 @@ from tokatrain.data import WindowSet
 COMMANDS = {"mastprep": mastprep_main, "tokatrain": tokatrain_main}
 CPU = torch.device("cpu")
 SMALL = ("model.width=32", "model.heads=2", "model.layers=2", "model.feedforward=64")
+# For `sets`: every training in a second or so.
+BRIEF = (*SMALL, "train.epochs=2", "train.min_steps=3", "train.shots=3", "pretrain.shots=1", "pretrain.epochs=1")
 
 
 def invoke(command, *args):
@@ -36,9 +40,10 @@ def tokatrain(*args):
 
 
 def refusal(command, *args):
-    """The one line with which a command fails, apart from any progress bar before it."""
+    """The one line with which a command fails, apart from any plan and progress bar before it."""
     result = invoke(command, *args)
-    lines = [line for line in result.stderr.splitlines() if line.strip() and "%|" not in line]
+    text = re.sub(r"^Plan for .*?\n\n.*?\n\n", "", result.stderr, flags=re.S)
+    lines = [line for line in text.splitlines() if line.strip() and "%|" not in line]
     assert result.exit_code != 0, result.output
     assert len(lines) == 1, result.output
     assert lines[0].startswith("Error: ")
@@ -67,6 +72,18 @@ def contents(cache):
 def read_csv(path):
     with path.open() as file:
         return list(csv.DictReader(file))
+
+
+def nrmse(folder):
+    return {row["task"]: float(row["NRMSE_mean"]) for row in read_csv(folder / "groups_metrics.csv")}
+
+
+def weights(folder):
+    return load_file(folder / "weights.safetensors")
+
+
+def gradient(model):
+    return torch.cat([parameter.grad.ravel() for parameter in model.parameters()])
 
 
 def edit_shot(path, group, change):

@@ -7,37 +7,38 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import CPU, SMALL, windows_of
-from tokacore.codecs import Codec
+from helpers import CPU, SMALL, gradient, windows_of
+from tokacore.codecs import DCT3D, Identity
 from tokatrain.backbone import Backbone, attend, dropout
-from tokatrain.data import Target, draw_dropout
-from tokatrain.decode import Decoder
-from tokatrain.hardware import Splitter, window_bytes
-from tokatrain.loss import Loss, weights
+from tokatrain.coders import Coder, coder
+from tokatrain.data import Target
+from tokatrain.hardware import Splitter
+from tokatrain.loss import coefficient_error, shares
 from tokatrain.mmt import MMT
-from tokatrain.recipe import load_recipes
-from tokatrain.train import Objective, schedule
+from tokatrain.objective import Batches, Objective
+from tokatrain.recipe import load_recipe
+from tokatrain.train import schedule
 
 EXACT = (*SMALL, "model.dropout=0", "model.attention_dropout=0", "train.precision=float32")
-RECIPE = load_recipes("default", EXACT)["1-1"]
+JOB = load_recipe("default", EXACT).job("Scratch", "1-1")
 cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
 devices = pytest.mark.parametrize("device", ["cpu", cuda])
 
 
-def gradient(model):
-    return torch.cat([parameter.grad.ravel() for parameter in model.parameters()])
+def plan(**changes):
+    return JOB.train.model_copy(update=changes)
 
 
 def new_model(data):
     torch.manual_seed(0)
-    return MMT(data.layout, RECIPE.model).to(data.device)
+    return MMT(data.layout, JOB.model).to(data.device)
 
 
 @devices
 @pytest.mark.parametrize("seed", range(4))
 def test_the_backbone_equals_torchs_encoder(seed, device):
     torch.manual_seed(seed)
-    size = RECIPE.model.model_copy(update={"layers": 1 + seed})
+    size = JOB.model.model_copy(update={"layers": 1 + seed})
     layer = nn.TransformerEncoderLayer(size.width, size.heads, size.feedforward, dropout=0, batch_first=True)
     stock = nn.TransformerEncoder(layer, size.layers, enable_nested_tensor=False).to(device)
     for parameter in stock.parameters():
@@ -75,45 +76,48 @@ def test_dropout_drops_its_share_everywhere_and_keeps_the_mean():
 @pytest.mark.parametrize(
     "codec",
     [
-        Codec(kind="dct3d", shape=(18, 1, 2500), box=(11, 1, 512)),
-        Codec(kind="dct3d", shape=(3, 1, 301), box=(3, 1, 301)),
-        Codec(kind="dct3d", shape=(65, 65, 5), box=(32, 16, 2), ranked=(0, 3, 17, 1000)),
-        Codec(kind="dct3d", shape=(1, 1, 1), box=(1, 1, 1)),
-        Codec(kind="identity", shape=(2, 3, 4), box=(2, 3, 4)),
+        DCT3D(shape=(18, 1, 2500), box=(11, 1, 512)),
+        DCT3D(shape=(3, 1, 301), box=(3, 1, 301)),
+        DCT3D(shape=(65, 65, 5), box=(32, 16, 2), ranked=(0, 3, 17, 1000)),
+        DCT3D(shape=(1, 1, 1), box=(1, 1, 1)),
+        Identity(shape=(2, 3, 4)),
     ],
 )
-def test_decoding_on_the_device_equals_scipys(codec, device):
+def test_coding_on_the_device_equals_numpys(codec, device):
     tokens = np.random.default_rng(0).standard_normal((3, codec.size), np.float32)
-    decoded = Decoder(codec, torch.device(device))(torch.from_numpy(tokens).to(device))
+    on_device = coder(codec, torch.device(device))
+    decoded = on_device.decode(torch.from_numpy(tokens).to(device))
     np.testing.assert_allclose(decoded.permute(0, 2, 3, 1).cpu(), codec.decode(tokens), atol=1e-5)
+    values = torch.randn(decoded.shape, generator=torch.manual_seed(0))
+    expected = codec.encode(values.permute(0, 2, 3, 1).numpy())
+    np.testing.assert_allclose(on_device.encode(values.to(device)).cpu(), expected, atol=1e-4)
 
 
 @devices
 @pytest.mark.parametrize("junk", [torch.nan, torch.inf, 6e4])
 @pytest.mark.parametrize("task", ["2-1", "3-1", "3-3"])
-def test_masked_tokens_and_the_fill_of_targets_change_neither_loss_nor_gradient(cache, task, junk, device):
+def test_masked_tokens_change_neither_loss_nor_gradient(cache, task, junk, device):
     data, rng = windows_of(cache, task, "train", torch.device(device)), np.random.default_rng(0)
     windows, model = rng.choice(len(data), 24), new_model(data)
-    inputs, targets = data.inputs(windows, draw_dropout(data.layout, 24, 0.2, 0.2, rng)), data.targets(windows)
-    assert not inputs.mask.all() and not all(target.measured.all() for target in targets)
+    inputs = data.inputs(windows, model.draw(24, plan(token_dropout=0.2), rng))
+    assert not inputs.mask.all() and any(target.values.isnan().any() for target in data.targets(windows))
 
-    def run(inputs, targets):
+    def run(inputs):
         model.zero_grad()
-        loss = Loss(data.layout, data.device)(model(inputs), targets).sum()
+        loss = model.errors(model(inputs), data, windows, data.has_target(windows)).sum()
         loss.backward()
         return loss.detach(), gradient(model)
 
     streams = zip(data.layout.streams, inputs.tokens, strict=True)
     tokens = [tokens.masked_fill(~inputs.mask[:, stream.slots, None], junk) for stream, tokens in streams]
-    filled = [replace(target, values=target.values.masked_fill(~target.measured, junk)) for target in targets]
     exact = {"atol": 0, "rtol": 0} if device == "cpu" else {}  # a GPU sums in no fixed order
-    torch.testing.assert_close(run(replace(inputs, tokens=tokens), filled), run(inputs, targets), **exact)
+    torch.testing.assert_close(run(replace(inputs, tokens=tokens)), run(inputs), **exact)
 
 
 def test_a_windows_prediction_does_not_depend_on_its_batch(cache):
     data = windows_of(cache, "3-3", "train")
     model, windows = new_model(data), np.array([5, 50])
-    keep = draw_dropout(data.layout, 2, 0.5, 0, np.random.default_rng(0))
+    keep = model.draw(2, plan(token_dropout=0.5), np.random.default_rng(0))
     keep[1] = True
     alone = data.inputs(windows[:1], keep[:1])
     assert alone.longest < 0.9 * data.layout.slot_count  # so its gaps are closed
@@ -124,14 +128,13 @@ def test_a_windows_prediction_does_not_depend_on_its_batch(cache):
 @pytest.mark.parametrize("truncated", [False, True])
 def test_the_loss_in_signal_space_agrees_with_the_papers(cache, truncated):
     layout = windows_of(cache, "2-3", "train").layout
-    codec = layout.targets["equilibrium-psi"] if truncated else Codec.whole((65, 65, 5))
-    loss = Loss(layout.model_copy(update={"targets": {"equilibrium-psi": codec}}), CPU)
+    codec = layout.targets["equilibrium-psi"] if truncated else DCT3D.whole((65, 65, 5))
     torch.manual_seed(0)
     values, prediction = torch.randn(1, 5, 65, 65), torch.randn(1, codec.size, requires_grad=True)
-    coefficients = torch.from_numpy(codec.encode(values[0].permute(1, 2, 0).numpy(), np.array([0])))
-    one, none, measured = torch.tensor([0]), torch.arange(0), torch.ones_like(values, dtype=bool)
-    whole = loss([prediction], [Target(one, coefficients, none, values[:0], measured[:0])])[0]
-    partial = loss([prediction], [Target(none, coefficients[:0], one, values, measured)])[0]
+    coefficients = torch.from_numpy(codec.encode(values.permute(0, 2, 3, 1).numpy()))
+    one, none = torch.tensor([0]), torch.arange(0)
+    whole = coefficient_error(coder(codec, CPU), prediction, Target(one, coefficients, none, values[:0]))
+    partial = coefficient_error(coder(codec, CPU), prediction, Target(none, coefficients[:0], one, values))
     torch.testing.assert_close(whole, nn.functional.mse_loss(prediction, coefficients))
     torch.testing.assert_close(torch.autograd.grad(whole, prediction), torch.autograd.grad(partial, prediction))
     assert partial > whole if truncated else torch.isclose(partial, whole)
@@ -139,27 +142,64 @@ def test_the_loss_in_signal_space_agrees_with_the_papers(cache, truncated):
 
 def test_each_output_is_averaged_over_the_windows_that_have_it():
     has_target = np.array([[1, 1, 0], [1, 0, 0], [1, 0, 0], [1, 1, 0]], bool)
-    assert weights(has_target, CPU).tolist() == [1 / 8, 1 / 4, 0]
+    assert shares(has_target, np.ones(3)).tolist() == [1 / 8, 1 / 4, 0]
+    assert shares(has_target, np.array([1.0, 3.0, 9.0])).tolist() == [1 / 16, 3 / 8, 0]
+
+
+@pytest.mark.parametrize("through_numpy", [False, True])
+def test_gaps_in_a_target_pull_the_prediction_nowhere(through_numpy):
+    codec, none = DCT3D.whole((6, 1, 4)), torch.arange(0)
+    torch.manual_seed(0)
+    values, prediction = torch.randn(1, 4, 6, 1), torch.randn(1, 24, requires_grad=True)
+    values[:, :, 2] = torch.nan
+    target = Target(none, prediction[:0].detach(), torch.tensor([0]), values)
+    coefficient_error(Coder(codec) if through_numpy else coder(codec, CPU), prediction, target).backward()
+    pull = np.abs(codec.decode(prediction.grad.numpy()))[0].max(axis=(1, 2))
+    assert (pull > 1e-3).tolist() == [True, True, False, True, True, True] and pull[2] < 1e-6
+
+
+def test_an_output_with_no_weight_or_a_dropped_target_teaches_nothing(cache):
+    data = windows_of(cache, "1-2", "train")
+    model, windows = new_model(data), np.arange(20, 60)
+
+    def learning(**changes):
+        Objective(model, data, plan(**changes), training=True).step(windows, np.random.default_rng(0))
+        return [bool(gradient(adapter).any()) for adapter in model.adapters.values()]
+
+    assert learning() == learning(target_dropout=0.5) == [True, True]
+    assert learning(weights={"*lcfs_r": 0.0}) == [False, True]
+    assert learning(target_dropout=0.999999) == [False, False]
+
+
+def test_accumulated_batches_make_one_step_on_their_joint_gradient(cache):
+    data = windows_of(cache, "2-2", "train")
+    model, results, sizes = new_model(data), [], []
+    model.register_forward_pre_hook(lambda _, args: sizes.append(len(args[0].mask)))
+    for training in (plan(batch_size=32, min_steps=1), plan(batch_size=8, accumulate=4, min_steps=1)):
+        windows = Batches(data, JOB.model_copy(update={"train": training})).of(epoch=0)[0]
+        Objective(model, data, training, training=True).step(windows, np.random.default_rng(0))
+        results.append(gradient(model))
+    assert sizes == [32, 8, 8, 8, 8]
+    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 @devices
 @pytest.mark.parametrize("task", ["2-1", "3-2"])
 def test_a_split_batch_has_the_same_gradients(cache, task, device):
-    data, rng = windows_of(cache, task, "train", torch.device(device)), np.random.default_rng(0)
-    model, windows = new_model(data), rng.choice(len(data), 40)
-    keep, results = draw_dropout(data.layout, 40, 0.1, 0.1, rng), []
+    data, results = windows_of(cache, task, "train", torch.device(device)), []
+    model, windows = new_model(data), np.random.default_rng(0).choice(len(data), 40)
     for most in (40, 7):
-        objective = Objective(model, data, RECIPE, training=True)
+        objective = Objective(model, data, JOB.train, training=True)
         objective.splitter = Splitter(most)
-        results.append((objective(windows, keep), gradient(model)))
+        results.append((objective.step(windows, np.random.default_rng(0)), gradient(model)))
     torch.testing.assert_close(*results, atol=1e-4, rtol=1e-3)
 
 
 def test_running_out_of_memory_halves_the_pieces_and_counts_nothing_twice(cache):
     data = windows_of(cache, "2-1", "train")
     model, windows = new_model(data), np.arange(40)
-    objective = Objective(model, data, RECIPE, training=True)
-    expected, calls = (objective(windows), gradient(model)), []
+    objective = Objective(model, data, JOB.train, training=True)
+    expected, calls = (objective.step(windows, np.random.default_rng(0)), gradient(model)), []
 
     def second_piece_fails(module, args):
         calls.append(len(args[0].mask))
@@ -168,14 +208,14 @@ def test_running_out_of_memory_halves_the_pieces_and_counts_nothing_twice(cache)
 
     model.register_forward_pre_hook(second_piece_fails)
     objective.splitter = Splitter(20)
-    torch.testing.assert_close((objective(windows), gradient(model)), expected)
+    torch.testing.assert_close((objective.step(windows, np.random.default_rng(0)), gradient(model)), expected)
     assert calls == [20, 20, 10, 10, 10, 10]
 
 
 def test_the_papers_group_4_batch_is_split(cache):
-    layout, recipe = windows_of(cache, "4-1", "train").layout, load_recipes("default")["4-1"]
-    assert (layout.slot_count, recipe.train.batch_size) == (620, 256)
-    assert Splitter.fitting(window_bytes(layout, recipe.model, CPU, training=True), CPU).most < 16
+    data, job = windows_of(cache, "4-1", "train"), load_recipe("default").job("FT-Base", "4-1")
+    assert (data.layout.slot_count, job.train.batch_size) == (620, 256)
+    assert Splitter.fitting(data, MMT(data.layout, job.model), training=True).most < 16
 
 
 @devices
@@ -184,13 +224,13 @@ def test_tables_copied_to_the_device_give_the_same_batches(cache, device):
     resident = windows_of(cache, "3-2", "train", torch.device(device), resident_bytes=1 << 30)
     windows = np.random.default_rng(0).choice(len(mapped), 30)
     batches = [(data.inputs(windows).tokens, list(map(vars, data.targets(windows)))) for data in (mapped, resident)]
-    assert resident._resident and not mapped._resident
+    assert [any(map(torch.is_tensor, data._tables.values())) for data in (mapped, resident)] == [False, True]
     torch.testing.assert_close(*batches, atol=0, rtol=0, equal_nan=True, check_device=False)
 
 
 def test_dropout_takes_input_tokens_and_whole_chunks_but_no_actuator(cache):
-    layout, rng = windows_of(cache, "4-1", "train").layout, np.random.default_rng(0)
-    tokens, chunks = (draw_dropout(layout, 500, *shares, rng) for shares in ((0.1, 0), (0, 0.1)))
+    model, rng = new_model(windows_of(cache, "4-1", "train")), np.random.default_rng(0)
+    tokens, chunks = (model.draw(500, plan(token_dropout=t, chunk_dropout=c), rng) for t, c in ((0.1, 0), (0, 0.1)))
     for keep in (tokens, chunks):
         assert keep[:, 420:].all()
         assert keep[:, :420].mean() == pytest.approx(0.9, abs=0.01)
@@ -199,10 +239,12 @@ def test_dropout_takes_input_tokens_and_whole_chunks_but_no_actuator(cache):
 
 
 def test_adapters_follow_the_papers_buckets():
-    size = load_recipes("default")["1-1"].model
-    assert [size.adapter_width(k) for k in (64, 65, 512, 4096, 8192, 9216)] == [0, 32, 32, 64, 128, 192]
+    sizes = [load_recipe("default").job("FT-Base", task).model for task in ("1-1", "pretrain")]
+    widths = [[size.adapter_width(k) for k in (64, 65, 512, 4096, 8192, 9216)] for size in sizes]
+    assert widths == [[0, 32, 32, 64, 128, 192], [0] * 6]
 
 
 def test_the_rate_warms_up_then_falls_as_a_cosine():
-    shares = [schedule(step, 100, 0.04) for step in (0, 3, 4, 52, 100)]
-    assert shares == pytest.approx([0.25, 1, 1, 0.5, 0])
+    rates = [schedule(step, 100, plan(warmup=0.04)) for step in (0, 3, 4, 52, 100)]
+    assert rates == pytest.approx([0.25, 1, 1, 0.5, 0])
+    assert {schedule(step, 100, plan(warmup=0.0, schedule="constant")) for step in (0, 50, 99)} == {1}

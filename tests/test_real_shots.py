@@ -1,11 +1,12 @@
 """Three measured MAST shots, against figures from an independent reading of the benchmark."""
 
+import re
 from zipfile import ZipFile
 
 import numpy as np
 import pytest
 
-from helpers import SMALL, mastprep, read_csv, sets, tokatrain
+from helpers import SMALL, mastprep, nrmse, read_csv, sets, tokatrain
 from tokacore.catalogue import protocols, signals
 from tokacore.prepare import stft_power
 from tokacore.shots import Shot, local
@@ -25,8 +26,8 @@ def test_the_reference_predictors_give_the_expected_scores(data, tmp_path, proto
             rows = [row for row in read_csv(path) if row["shot_id"] == want["shot_id"]] if path.exists() else []
             if want[f"{model}_nrmse"]:
                 assert {row["n_windows"] for row in rows} == {want["n_windows"]}
-                nrmse = np.mean([float(row["NRMSE_mean"]) for row in rows])
-                assert nrmse == pytest.approx(float(want[f"{model}_nrmse"]), rel=1e-4)
+                score = np.mean([float(row["NRMSE_mean"]) for row in rows])
+                assert score == pytest.approx(float(want[f"{model}_nrmse"]), rel=1e-4)
             else:
                 assert not rows
 
@@ -55,10 +56,10 @@ def test_from_s3_to_finite_scores(data, tmp_path, serve_s3, monkeypatch):
     monkeypatch.chdir(tmp_path)
     mastprep("build", "--tasks", "all", "--endpoint", endpoint, "--split", "split.csv")
     mastprep("tune-dct", "--energy", 0.999)
-    table = tokatrain("run", *sets(*SMALL, "model.layers=1", "train.epochs=1", "train.min_steps=4"))
-    rows = read_csv(tmp_path / "runs/default/groups_metrics.csv")
-    scores = {row["task"].removeprefix("task_"): float(row["NRMSE_mean"]) for row in rows if "task" in row["task"]}
-    assert scores.keys() == tasks().keys() - {"2-1", "4-5", "pretrain"}
-    assert np.isfinite(list(scores.values())).all()
-    assert table.count("no test windows") == 2
+    table = tokatrain("run", *sets(*SMALL, "model.layers=1", "train.epochs=1", "train.min_steps=2"))
+    for model in ("FT-Base", "CNN"):
+        scores = {name[5:]: score for name, score in nrmse(tmp_path / "runs/default" / model).items() if "task" in name}
+        assert scores.keys() == tasks().keys() - {"2-1", "4-5", "pretrain"}
+        assert np.isfinite(list(scores.values())).all()
+    assert len(re.findall("no (test|usable) windows", table)) == 2
     assert "another archive; another split" in table

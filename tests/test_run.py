@@ -1,44 +1,39 @@
 """`tokatrain run` and `evaluate`."""
 
-import json
+import re
 import subprocess
 import sys
+from pathlib import Path
 
 import numpy as np
 import pytest
 import torch
-from safetensors.torch import load_file
 
-from helpers import SMALL, digests, edit_shot, mastprep, read_csv, refusal, sets, tokatrain, windows_of
+from helpers import BRIEF, digests, edit_shot, invoke, mastprep, nrmse, read_csv, refusal, sets, tokatrain, windows_of
 from tokacore.errors import UserError
-from tokatrain import train as training
-from tokatrain.checkpoint import Checkpoint
 from tokatrain.hardware import Splitter
-from tokatrain.recipe import load_recipes
-from tokatrain.scores import Scores, score
+from tokatrain.results import Scores
+from tokatrain.scores import score
+from tokatrain.train import Trainer
 
-QUICK = sets(*SMALL, "train.epochs=3", "train.min_steps=4")
-
-
-def nrmse(folder):
-    return {row["task"]: float(row["NRMSE_mean"]) for row in read_csv(folder / "groups_metrics.csv")}
+QUICK = ["--models", "Scratch", *sets(*BRIEF)]
 
 
 def test_the_transformer_beats_the_mean_on_held_out_shots(cache, tmp_path):
-    options = ["--recipe", "demo", *sets("train.epochs=5", "tasks.group4.model.layers=1")]
+    options = ["--recipe", "demo", "--models", "Scratch-Tiny", *sets("train.epochs=5", "tasks.group4.model.layers=1")]
     table = tokatrain("run", *options, "--tasks", "group1,group2,3-1,3-2,4-4", "--cache", cache, "--out", tmp_path)
-    model, mean = nrmse(tmp_path / "demo"), nrmse(tmp_path / "demo/mean")
+    model, mean = nrmse(tmp_path / "demo/Scratch-Tiny"), nrmse(tmp_path / "demo/mean")
     assert len(model) == 13 and all(model[task] < 0.75 * mean[task] for task in model), table
     assert "do not compare with the published tables: synthetic data" in table
 
 
 @pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 def test_a_gpu_scores_a_model_as_the_cpu_does(cache, tmp_path):
-    tokatrain("run", *QUICK, "--tasks", "2-3,4-1", "--cache", cache, "--out", tmp_path, "--device", "cuda")
+    tokatrain("run", *sets(*BRIEF), "--tasks", "2-3,4-1", "--cache", cache, "--out", tmp_path, "--device", "cuda")
     tokatrain(
         "evaluate", "--model", tmp_path / "default", "--cache", cache, "--out", tmp_path / "cpu", "--device", "cpu"
     )
-    assert nrmse(tmp_path / "cpu") == pytest.approx(nrmse(tmp_path / "default"), rel=0.02)
+    assert nrmse(tmp_path / "cpu") == pytest.approx(nrmse(tmp_path / "default/FT-Base"), rel=0.02)
 
 
 def test_the_official_files_have_the_official_columns_and_units(cache, tmp_path):
@@ -81,55 +76,12 @@ def test_a_shots_rmse_is_a_root_mean_square_and_its_mae_a_mean():
 
 def test_a_nan_prediction_is_an_error(cache):
     with pytest.raises(UserError, match="prediction of equilibrium-psi is not finite"):
-        score(windows_of(cache, "1-3", "test"), {"bad": lambda *_: [torch.tensor(torch.nan)]}, Splitter(100))
-
-
-def test_a_stopped_run_ends_with_the_weights_of_an_unbroken_one(cache, tmp_path, monkeypatch):
-    command = ["run", *QUICK, "--tasks", "2-1", "--cache", cache, "--device", "cpu", "--out"]
-    tokatrain(*command, tmp_path / "unbroken")
-    epochs, save = [], Checkpoint.save
-
-    def stop_in_the_second(self, epoch):
-        epochs.append(epoch.epoch)
-        if epochs == [1, 2]:
-            raise OSError("stopped")
-        save(self, epoch)
-
-    monkeypatch.setattr(Checkpoint, "save", stop_in_the_second)
-    refusal("tokatrain", *command, tmp_path / "broken")
-    table = tokatrain(*command, tmp_path / "broken")
-    assert digests(tmp_path / "broken", "**/*.safetensors") == digests(tmp_path / "unbroken", "**/*.safetensors")
-    assert tokatrain(*command, tmp_path / "broken") == table
-    assert epochs == [1, 2, 2, 3]
-
-
-def test_training_stops_early_and_keeps_the_best_weights(cache, tmp_path, monkeypatch):
-    losses, weights, save = iter([3.0, 1.0, 2.0, 1.0]), [], Checkpoint.save
-
-    def with_made_up_loss(self, epoch):
-        weights.append({name: value.cpu().clone() for name, value in self._model.state_dict().items()})
-        save(self, epoch.model_copy(update={"val_loss": next(losses)}))
-
-    monkeypatch.setattr(Checkpoint, "save", with_made_up_loss)
-    options = sets("train.epochs=9", "train.patience=2")
-    tokatrain("run", *QUICK, *options, "--tasks", "1-2", "--cache", cache, "--out", tmp_path)
-    log = (tmp_path / "default/task_1-2/log.jsonl").read_text().splitlines()
-    assert [json.loads(line)["epoch"] for line in log] == [1, 2, 3, 4]
-    torch.testing.assert_close(load_file(tmp_path / "default/task_1-2/weights.safetensors"), weights[1], atol=0, rtol=0)
-
-
-def test_each_block_learns_at_its_own_rate(cache, tmp_path):
-    recipe = load_recipes("default", (*SMALL, "train.epochs=1", "train.rates.backbone=0"))["1-2"]
-    data = windows_of(cache, "1-2", "train")
-    torch.manual_seed(recipe.seed)
-    initial, final = training.MMT(data.layout, recipe.model).state_dict(), training.train(tmp_path, recipe, data, None)
-    changed = {name.split(".")[0] for name in final if not torch.equal(final[name], initial[name])}
-    assert changed == {"encoder", "heads", "adapters"}
-
-
-def test_a_diverging_run_names_the_signal(cache, tmp_path):
-    options = [*QUICK, *sets("train.rates.adapters=1e30"), "--tasks", "1-3", "--cache", cache, "--out", tmp_path]
-    assert "loss of equilibrium-psi is not finite at step 2" in refusal("tokatrain", "run", *options)
+        score(
+            windows_of(cache, "1-3", "test"),
+            {"bad": lambda *_: [torch.tensor(torch.nan)]},
+            Splitter(100),
+            ["equilibrium-psi"],
+        )
 
 
 def test_a_task_without_windows_is_reported_and_the_rest_go_on(few, tmp_path):
@@ -137,7 +89,7 @@ def test_a_task_without_windows_is_reported_and_the_rest_go_on(few, tmp_path):
         edit_shot(shot, "equilibrium", lambda ds: ds.drop_vars(["lcfs_r", "lcfs_z"]))
     mastprep("build", "--tasks", "1-2,1-3", "--source", few, "--cache", tmp_path)
     assert "no usable windows" in tokatrain("run", *QUICK, "--cache", tmp_path, "--out", tmp_path / "runs")
-    assert list(nrmse(tmp_path / "runs/default")) == ["group_1", "task_1-3"]
+    assert list(nrmse(tmp_path / "runs/default/Scratch")) == ["group_1", "task_1-3"]
 
 
 def test_a_run_outlives_retuning_and_is_never_overwritten(few, tmp_path, monkeypatch):
@@ -145,14 +97,14 @@ def test_a_run_outlives_retuning_and_is_never_overwritten(few, tmp_path, monkeyp
     mastprep("build", "--tasks", "1-3", "--source", few)
     tokatrain("run", *QUICK)
     before = digests(tmp_path / "runs")
-    assert "another recipe" in refusal("tokatrain", "run", *QUICK, "--set", "seed=1")
+    assert "another recipe (seed was 0)" in refusal("tokatrain", "run", *QUICK, "--set", "seed=1")
     mastprep("tune-dct")
     assert "other stores" in refusal("tokatrain", "run", *QUICK)
-    assert "would be lost" in refusal("tokatrain", "evaluate", "--model", "mean", "--out", "runs/default")
+    assert "would be lost" in refusal("tokatrain", "evaluate", "--model", "mean", "--out", "runs/default/Scratch")
     assert "pass that --cache" in refusal("tokatrain", "evaluate", "--model", "runs/default", "--cache", "other")
     assert digests(tmp_path / "runs") == before
     tokatrain("evaluate", "--model", "runs/default", "--out", "again")
-    assert nrmse(tmp_path / "again") == nrmse(tmp_path / "runs/default")
+    assert nrmse(tmp_path / "again") == nrmse(tmp_path / "runs/default/Scratch")
 
 
 def test_a_store_that_was_cut_short_is_refused(few, tmp_path):
@@ -164,16 +116,66 @@ def test_a_store_that_was_cut_short_is_refused(few, tmp_path):
     )
 
 
-def test_a_recipes_values_win_over_the_defaults_for_a_group(tmp_path):
-    (tmp_path / "mine.toml").write_text("train.batch_size = 64\n[tasks.4-1]\ntrain.epochs = 3\n")
-    recipes = load_recipes(str(tmp_path / "mine.toml"), ("train.precision=float32",))
-    assert {(recipe.train.batch_size, recipe.train.precision) for recipe in recipes.values()} == {(64, "float32")}
-    assert (recipes["4-1"].train.epochs, recipes["4-2"].train.epochs) == (3, 20)
-
-
 def test_training_runs_without_the_data_stack(cache, tmp_path):
-    banned = ["dask", "distributed", "xarray", "zarr", "s3fs", "numcodecs", "yaml", "mastprep"]
+    banned = [
+        "dask",
+        "distributed",
+        "xarray",
+        "zarr",
+        "s3fs",
+        "numcodecs",
+        "yaml",
+        "mastprep",
+        "matplotlib",
+        "tensorboard",
+    ]
     program = f"import sys; sys.modules.update(dict.fromkeys({banned})); from tokatrain.cli import main; main()"
-    arguments = ["run", *QUICK, "--tasks", "1-2", "--cache", cache, "--out", tmp_path]
+    arguments = ["run", *sets(*BRIEF), "--tasks", "1-2", "--cache", cache, "--out", tmp_path]
     subprocess.run([sys.executable, "-c", program, *arguments], check=True)
-    assert "task_1-2" in nrmse(tmp_path / "default")
+    assert "task_1-2" in nrmse(tmp_path / "default/FT-Base")
+
+
+def test_the_default_run_is_the_papers_experiment_and_its_steps_can_be_taken_apart(cache, tmp_path):
+    options = [*sets(*BRIEF), "--cache", cache, "--device", "cpu", "--out"]
+    whole = invoke("tokatrain", "run", "--tasks", "1-2,3-1", *options, tmp_path / "whole")
+    assert re.search(r"FT-Base +3-1 +warm +\d+ +1 \+ 1 +6 +train", whole.stderr)
+    assert whole.stdout.split()[:8] == ["task", "shots", "windows", "FT-Base", "CNN", "mean", "persistence", "floor"]
+    assert {path.parent.as_posix() for path in map(Path, digests(tmp_path / "whole/default", "**/weights.*"))} == {
+        "FT-Base/task_pretrain",
+        *(f"{model}/task_{task}" for model in ("FT-Base", "CNN") for task in ("1-2", "3-1")),
+    }
+    tokatrain("pretrain", *options, tmp_path / "steps")
+    assert len(digests(tmp_path / "steps", "**/weights.*")) == 1
+    tokatrain("train", "--tasks", "1-2,3-1", *options, tmp_path / "steps")
+    assert not digests(tmp_path / "steps", "**/*.csv")
+    assert tokatrain("run", "--tasks", "1-2,3-1", *options, tmp_path / "steps") == whole.stdout
+    assert digests(tmp_path / "steps", "**/*.csv") == digests(tmp_path / "whole", "**/*.csv")
+
+
+def test_another_recipe_copies_the_trainings_that_it_shares(cache, tmp_path, monkeypatch):
+    options = [*sets(*BRIEF), "--tasks", "1-2", "--cache", cache, "--out", tmp_path]
+    tokatrain("run", *options)
+    titles, run = [], Trainer.run
+    monkeypatch.setattr(Trainer, "run", lambda self, title: titles.append(title) or run(self, title))
+    tokatrain("run", "--recipe", "table2", *options, *sets("models.FT-Tiny.model.width=16"))
+    tokatrain("run", "--name", "longer", *options, *sets("finetune.epochs=3"))
+    assert titles == ["FT-Tiny on pretrain", "FT-Tiny on 1-2", "Scratch on 1-2", "FT-Base on 1-2"]
+    assert digests(tmp_path / "table2/CNN") == digests(tmp_path / "default/CNN")
+
+
+def test_a_dry_run_gives_the_plan_and_a_time_and_writes_nothing(cache, tmp_path):
+    options = [*sets(*BRIEF), "--tasks", "2-1", "--cache", cache, "--out", tmp_path]
+    text = invoke("tokatrain", "run", "--dry-run", *options).stderr
+    assert re.search(r"CNN +2-1 +scratch.*Expect about \d+ s \(FT-Base \d+ s, CNN \d+ s\)", text, re.S)
+    assert not any(tmp_path.iterdir())
+
+
+def test_the_floor_is_the_error_of_the_codec_alone(cache, tmp_path):
+    options = ["--tasks", "1-1,1-3", "--split", "val", "--windows", "--cache", cache, "--out", tmp_path]
+    assert "val shots" in tokatrain("evaluate", "--model", "floor", *options)
+    assert nrmse(tmp_path)["task_1-1"] == 0
+    data = windows_of(cache, "1-3", "val")
+    truth = data.values("output", "equilibrium-psi", np.array([0])).permute(0, 2, 3, 1).numpy()
+    codec, std = data.layout.targets["equilibrium-psi"], data.layout.signals["equilibrium-psi"].std
+    expected = std * np.sqrt(np.mean((codec.decode(codec.encode(truth)) - truth) ** 2))
+    assert float(read_csv(tmp_path / "task_1-3/windows_metrics.csv")[0]["RMSE"]) == pytest.approx(expected, rel=1e-3)

@@ -8,7 +8,7 @@ import reference
 from helpers import CPU
 from tokacore.catalogue import protocols, signals
 from tokacore.chunks import Chunking
-from tokacore.codecs import Codec
+from tokacore.codecs import DCT3D, Identity
 from tokacore.encode import timeline_rows, token_rows, window_rows
 from tokacore.layout import Layout
 from tokacore.prepare import Recording, prepare
@@ -22,10 +22,10 @@ MIRNOV = "magnetics-b_field_pol_probe_omv_voltage"
 
 def random_codec(rng, shape):
     if rng.random() < 0.2:
-        return Codec(kind="identity", shape=shape, box=shape)
+        return Identity(shape=shape)
     box = tuple(int(rng.integers(1, n + 1)) for n in shape)
     ranked = np.flatnonzero(rng.random(np.prod(box)) < 0.5).tolist() if rng.random() < 0.3 else None
-    return Codec(kind="dct3d", shape=shape, box=box, ranked=ranked or None)
+    return DCT3D(shape=shape, box=box, ranked=ranked or None)
 
 
 def random_layout(rng, protocol, task, chunking=None):
@@ -223,6 +223,6 @@ def test_a_forecasts_inputs_hold_nothing_from_after_the_cut(tmp_path, name, prot
 def test_coefficients_that_float16_cannot_hold_saturate_and_are_counted():
     signal, protocol = signals(protocols()["paper"])[MIRNOV], protocols()["paper"]
     line = prepare(signal, Recording(np.full((3, 10_000), 900 * signal.std), np.arange(10_000) * signal.dt))
-    rows = token_rows(protocol, signal, Chunking(), Codec(kind="dct3d", shape=(3, 1, 2500), box=(1, 1, 1)), line, False)
+    rows = token_rows(protocol, signal, Chunking(), DCT3D(shape=(3, 1, 2500), box=(1, 1, 1)), line, False)
     assert np.isfinite(rows.tables["tokens"]).all()
     assert rows.tally["saturated"] == (rows.tables["tokens"] == 65504).sum() > 0

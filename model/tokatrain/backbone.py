@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
-from tokatrain.recipe import Architecture
+from tokatrain.job import Architecture
 
 # Not cuDNN, whose masked attention can give NaN gradients (pytorch/pytorch#196678).
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]

@@ -1,6 +1,6 @@
-"""A training's state, saved whole after each epoch."""
+"""A training's whole state, between any two steps."""
 
-import json
+import os
 from pathlib import Path
 
 import torch
@@ -17,52 +17,87 @@ CHECKPOINT = "checkpoint.safetensors"
 
 class Epoch(Record):
     epoch: int
+    stage: int
     loss: float
     val_loss: float | None
     seconds: float
 
 
-def save_tensors(path: Path, tensors: dict[str, Tensor], metadata: dict[str, str] | None = None) -> None:
-    with atomic(path) as scratch:
-        scratch.write_bytes(save(tensors, metadata))
-
-
-class Checkpoint:
-    """The epochs so far and the best weights. Restores the model and optimizer if the folder has a checkpoint."""
-
-    def __init__(self, folder: Path, model: nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        self._folder, self._model, self._optimizer = folder, model, optimizer
-        self.epochs: list[Epoch] = []
-        self.best: dict[str, Tensor] = {}
-        if (folder / CHECKPOINT).exists():
-            try:
-                self._restore()
-            except SafetensorError:
-                raise UserError(f"{folder / CHECKPOINT} is damaged: delete it to start this task again") from None
+class Position(Record):
+    epochs: tuple[Epoch, ...] = ()
+    stage: int = 1  # that the optimiser's state belongs to
+    # Of the epoch under way:
+    steps: int = 0
+    loss: float = 0.0  # summed over the steps
+    seconds: float = 0.0
 
     @property
-    def epochs_since_best(self) -> int:
+    def in_stage(self) -> int:
+        return sum(epoch.stage == self.stage for epoch in self.epochs)
+
+    @property
+    def since_best(self) -> int:
         losses = [epoch.val_loss for epoch in self.epochs if epoch.val_loss is not None]
         return len(losses) - 1 - losses.index(min(losses)) if losses else 0
 
-    def save(self, epoch: Epoch) -> None:
-        self.epochs.append(epoch)
-        if not self.epochs_since_best:
+
+def save_bytes(path: Path, data: bytes) -> None:
+    """Atomically, and flushed: a node that loses power must not keep the new name without the new content."""
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+class Checkpoint:
+    """The position, the best weights and the optimiser's state. Restores the model if the folder has a checkpoint."""
+
+    def __init__(self, folder: Path, model: nn.Module) -> None:
+        self._folder, self._model = folder, model
+        self.at = Position()
+        self.best: dict[str, Tensor] = {}
+        self._moments: dict[int, dict[str, Tensor]] = {}
+        if (folder / CHECKPOINT).exists():
+            try:
+                self._restore()
+            except (SafetensorError, RuntimeError, KeyError, ValueError):
+                raise UserError(f"{folder / CHECKPOINT} is damaged: delete it to start this task again") from None
+
+    def begin(self, stage: int, optimizer: torch.optim.Optimizer) -> None:
+        """Each stage has its own optimiser."""
+        if stage == self.at.stage and self._moments:
+            optimizer.load_state_dict({**optimizer.state_dict(), "state": self._moments})
+        self._optimizer, self._moments = optimizer, {}
+        self.at = self.at.model_copy(update={"stage": stage})
+
+    def advance(self, losses: list[float], seconds: float) -> None:
+        at = self.at
+        moved = {"steps": at.steps + len(losses), "loss": sum(losses, at.loss), "seconds": at.seconds + seconds}
+        self.at = at.model_copy(update=moved)
+
+    def end_epoch(self, val_loss: float | None) -> Epoch:
+        at = self.at
+        epoch = Epoch(
+            epoch=len(at.epochs) + 1, stage=at.stage, loss=at.loss / at.steps, val_loss=val_loss, seconds=at.seconds
+        )
+        self.at = Position(epochs=(*at.epochs, epoch), stage=at.stage)
+        if not self.at.since_best:
             self.best = {name: value.to("cpu", copy=True) for name, value in self._model.state_dict().items()}
+        return epoch
+
+    def save(self) -> None:
         parts = {"model": self._model.state_dict(), "best": self.best, **self._optimizer.state_dict()["state"]}
         tensors = {f"{part}/{name}": value for part, values in parts.items() for name, value in values.items()}
-        log = "".join(f"{epoch.model_dump_json()}\n" for epoch in self.epochs)
-        write_text(self._folder / "log.jsonl", log)
-        save_tensors(self._folder / CHECKPOINT, tensors, {"log": log})
+        write_text(self._folder / "log.jsonl", "".join(f"{epoch.model_dump_json()}\n" for epoch in self.at.epochs))
+        save_bytes(self._folder / CHECKPOINT, save(tensors, {"position": self.at.model_dump_json()}))
 
     def _restore(self) -> None:
-        parts: dict[str, dict[str, Tensor]] = {}
+        parts: dict[str, dict[str, Tensor]] = {"best": {}}
         with safe_open(self._folder / CHECKPOINT, "pt") as file:
-            self.epochs = [Epoch(**json.loads(line)) for line in file.metadata()["log"].splitlines()]
+            self.at = Position.model_validate_json(file.metadata()["position"])
             for key in file.offset_keys():
                 part, name = key.split("/", 1)
                 parts.setdefault(part, {})[name] = file.get_tensor(key).clone()
         self._model.load_state_dict(parts.pop("model"))
         self.best = parts.pop("best")
-        state = {int(number): values for number, values in parts.items()}
-        self._optimizer.load_state_dict({**self._optimizer.state_dict(), "state": state})
+        self._moments = {int(number): values for number, values in parts.items()}

@@ -1,163 +1,132 @@
-"""`run` and `evaluate`: which tasks, which stores, and what is already done."""
+"""Carrying out a plan: training each model on each task, and scoring it."""
 
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import torch
+from safetensors.torch import save
 
-from tokacore.cache import Manifest, Split
+from tokacore.cache import Manifest
 from tokacore.errors import UserError
-from tokacore.files import exclusive
-from tokacore.layout import Layout
-from tokacore.store import Store, is_complete
-from tokacore.tasks import select, tasks
+from tokacore.files import write_text
 from tokacore.terminal import note
-from tokatrain.checkpoint import CHECKPOINT, save_tensors
-from tokatrain.data import WindowSet
-from tokatrain.hardware import Splitter, free_bytes, window_bytes
-from tokatrain.predictors import references, trained
-from tokatrain.recipe import Recipe
-from tokatrain.results import Origin, Result, clear_task, write_overview, write_task
-from tokatrain.runs import WEIGHTS, Run, task_folder
-from tokatrain.scores import score
+from tokatrain import team, warm
+from tokatrain.checkpoint import CHECKPOINT, save_bytes
+from tokatrain.evaluation import Evaluator, hold
+from tokatrain.forecast import SHORT_STEPS, forecast
+from tokatrain.hardware import free_bytes
+from tokatrain.mmt import MMT
+from tokatrain.model import Model
+from tokatrain.plan import Item, Planner, open_split, plan_table
+from tokatrain.recipe import PRETRAIN, Recipe
+from tokatrain.recode import fitted
+from tokatrain.report.tables import write_tables
+from tokatrain.results import REFERENCES, Listing, clear_task
+from tokatrain.runs import WEIGHTS, Run, finished
 from tokatrain.table import Row
-from tokatrain.train import train
-
-MODEL = "MMT"
-REFERENCES = ("mean", "persistence")
+from tokatrain.train import Trainer
 
 
 @dataclass(frozen=True)
 class Experiment:
     cache: Path
+    manifest: Manifest
     device: torch.device
-    windows: bool = False  # also write each window's scores
+    recipe: Recipe
+    folder: Path
 
-    def run(self, wanted: str, recipes: dict[str, Recipe], out: Path) -> list[Row]:
-        """Train and score each task in `out`, continuing whatever is there."""
-        manifest, names = self._built(wanted)
-        runs = {}
-        for name in names:
-            stores = manifest.tasks[name]
-            layout = Layout.parse(Store(self.cache / next(iter(stores.values()))).attributes["layout"], self.cache)
-            runs[name] = Run(
-                recipe=recipes[name], dataset=manifest.dataset, caveats=manifest.caveats, stores=stores, layout=layout
-            )
-        rows = []
-        with exclusive(out):
-            for name, run in runs.items():  # refuse now, not after hours on the other tasks
-                run.check(task_folder(out, name))
-            for name, run in runs.items():
-                folder = task_folder(out, name)
-                finished = (folder / WEIGHTS).exists() or self._train(run, folder)
-                outs = {label: out / label for label in REFERENCES} | ({MODEL: out} if finished else {})
-                rows.append(self._score(name, run, outs, folder, reuse=True))
-                if not finished:
-                    rows[-1].remark = "no training windows" if rows[-1].results else "no usable windows"
-        return rows
+    def announce(self, names: list[str], *, scoring: bool, always_time: bool = False) -> list[Item]:
+        """Print the plan for those tasks, or for pretraining alone if there are none, and how long it should take."""
+        items = self._plan(names)
+        if pending := [item for item in items if item.pending]:
+            workers = f"{team.size()} x {self.device.type}" if team.size() > 1 else self.device
+            note(f"Plan for {self.folder}, on {workers}:\n\n{plan_table(items)}\n")
+            if always_time or sum(item.steps for item in pending) >= SHORT_STEPS:
+                note(forecast(pending, self.cache, self.device, scoring=scoring) + "\n")
+        elif always_time or not scoring:
+            note(f"Nothing is left to train in {self.folder}.")
+        return items
 
-    def evaluate(self, wanted: str, model: str, out: Path) -> list[Row]:
-        """Score a reference predictor on the cache's tasks, or a run on the stores that it recorded."""
-        sources: dict[str, Manifest | Run]
-        if model in REFERENCES:
-            manifest, names = self._built(wanted)
-            sources = dict.fromkeys(names, manifest)
-        else:
-            sources = dict(self._finished(wanted, Path(model)))
-        if (model in REFERENCES or out.resolve() != Path(model).resolve()) and any(out.glob("task_*/run.json")):
-            raise UserError(f"{out} holds another model's run, whose scores would be lost: pass another --out")
-        outs = {model if model in REFERENCES else MODEL: out}
-        with exclusive(out):
-            rows = [self._score(name, source, outs, task_folder(Path(model), name)) for name, source in sources.items()]
-            for row in rows:
-                if not row.results:  # an earlier model's files would pass for this one's
-                    clear_task(task_folder(out, row.task))
-        return rows
+    def run(self, names: list[str], *, scoring: bool) -> list[Row]:
+        """Continue whatever is in the folder."""
+        evaluator, rows = Evaluator(self.cache, self.device), {name: Row(name) for name in names}
+        if not team.once(self.folder.exists):  # a refusal then leaves no folder behind
+            self._plan(names)
+        with hold(self.folder):
+            items = self.announce(names, scoring=scoring)
+            team.once(partial(Listing.extend, self.folder, self.recipe.options.models))
+            for name in names if scoring else ():
+                outs = {label: self.folder / label for label in REFERENCES}
+                rows[name] = evaluator.score(name, self.manifest, outs, None, reuse=True)
+            for item in items:
+                if item.state == "copy":
+                    team.once(partial(_copy, item))
+                elif item.pending:
+                    self._train(item)
+                if item.task == PRETRAIN or not scoring:
+                    continue
+                row, root = rows[item.task], item.folder.parent
+                if run := finished(item.folder):
+                    row.results |= evaluator.score(item.task, run, {item.model: root}, root, reuse=True).results
+                else:
+                    row.remark = item.state if row.results else "no usable windows"
+            if any(row.results for row in rows.values()):
+                team.once(partial(write_tables, [self.folder], self.folder / "report", self.manifest.dataset))
+        return list(rows.values())
 
-    def _built(self, wanted: str) -> tuple[Manifest, list[str]]:
-        manifest = Manifest.load(self.cache)
-        names = _scored(wanted, list(manifest.tasks))
-        if not names or (missing := [name for name in names if name not in manifest.tasks]):
-            lacking = ",".join(missing) if names else "all"
-            raise UserError(
-                f"{self.cache} lacks {'task ' + lacking if names else 'built tasks'}: "
-                f"run `mastprep build --tasks {lacking} --cache {self.cache}`, or pass another --cache"
-            )
-        return manifest, names
+    def _plan(self, names: list[str]) -> list[Item]:
+        items = team.once(partial(Planner(self.cache, self.manifest, self.recipe, self.folder).items, names))
+        if not items:
+            raise UserError(f"nothing to pretrain: no model among {', '.join(self.recipe.options.models)} needs it")
+        return items
 
-    def _finished(self, wanted: str, root: Path) -> dict[str, Run]:
-        folders = {name: task_folder(root, name) for name in tasks()}
-        runs = {name: run for name, at in folders.items() if (at / WEIGHTS).exists() and (run := Run.load(at))}
-        if not runs:
-            raise UserError(f"--model {root} is no finished run: pass mean, persistence, or a run such as runs/default")
-        names = _scored(wanted, list(runs))
-        for name in names:
-            if name not in runs:
-                raise UserError(f"{root} has no model for task {name}: train it with `tokatrain run --tasks {name}`")
-            if (store := runs[name].stores.get("test")) and not is_complete(self.cache / store):
-                raise UserError(f"{self.cache} lacks {store}, which {root} was made with: pass that --cache")
-        return {name: runs[name] for name in names}
-
-    def _open(self, stores: dict[Split, str], split: Split, share: float) -> WindowSet | None:
-        """The split's windows, with that share of the GPU's free memory for their tables."""
-        room = int(share * free_bytes(self.device))
-        return WindowSet(self.cache, stores[split], self.device, room) if split in stores else None
-
-    def _train(self, run: Run, folder: Path) -> bool:
-        data, validation = self._open(run.stores, "train", 0.4), self._open(run.stores, "val", 0.1)
-        if not data:
-            return False
+    def _train(self, item: Item) -> None:
+        team.once(partial(self._prepare, item))
+        saved = Run.load(item.folder)
+        assert saved
+        run, room = saved.restored(item.folder), free_bytes(self.device)
+        data = open_split(self.cache, run, "train", self.device, int(0.4 * room))
+        validation = open_split(self.cache, run, "val", self.device, int(0.1 * room))
+        assert data
         if not validation:
-            note(f"Task {run.layout.task.name} has no validation windows, so its last weights are kept.")
-        clear_task(folder)  # the scores of any weights that were deleted
-        run.save(folder)
-        save_tensors(folder / WEIGHTS, train(folder, run.recipe, data, validation))
-        (folder / CHECKPOINT).unlink()
-        return True
+            note(f"Task {item.task} has no validation windows, so its last weights are kept.")
+        torch.manual_seed(run.job.seed)
+        model = run.new_model()
+        if item.start and item.state != "continue":
+            _warm_start(model, item, item.start)
+        trainer = Trainer(item.folder, run.job, model, data, validation, self.recipe.options)
+        team.once(partial(_finish, item.folder, save(trainer.run(f"{item.model} on {item.task}"))))
 
-    def _score(
-        self, name: str, source: Manifest | Run, outs: dict[str, Path], folder: Path, reuse: bool = False
-    ) -> Row:
-        """Score each predictor named in `outs` that applies to the task, and write its files there."""
-        stores = source.stores if isinstance(source, Run) else source.tasks[name]
-        data = self._open(stores, "test", 0.5)
-        if not data:
-            return Row(name, remark="no test windows")
-        predictors = {label: predict for label, predict in references(data.layout.task).items() if label in outs}
-        run = source if isinstance(source, Run) and MODEL in outs else None
-        if run:
-            predictors[MODEL] = trained(run.model(folder), run.recipe.train.precision, data)
-        if not predictors:
-            return Row(name, remark="not every output is an input")
-
-        caveats = ("synthetic data",) * data.synthetic + source.caveats
-        if data.absurd_targets:
-            caveats += ("absurd samples in the test targets were left out",)
-        row, origins = Row(name), {}
-        for label in predictors:
-            origins[label] = Origin(
-                model=label,
-                run=str(folder.parent.resolve()) if label == MODEL else "",
-                dataset=source.dataset,
-                store=stores["test"],
-                protocol=data.layout.protocol.name,
-                caveats=caveats,
-            )
-            if reuse and (earlier := Result.load(task_folder(outs[label], name))) and earlier.origin == origins[label]:
-                row.results[label] = earlier
-        if todo := {label: predict for label, predict in predictors.items() if label not in row.results}:
-            need = window_bytes(data.layout, run.recipe.model if run else None, self.device, training=False)
-            for label, scores in score(data, todo, Splitter.fitting(need, self.device)).items():
-                row.results[label] = write_task(
-                    task_folder(outs[label], name), scores, origins[label], windows=self.windows
-                )
-        for label in predictors:
-            write_overview(outs[label], origins[label])
-        return row
+    def _prepare(self, item: Item) -> None:
+        for scratch in item.folder.glob(".*.tmp"):  # what a killed command was writing
+            scratch.unlink()
+        clear_task(item.folder)  # the scores of any weights that were deleted
+        if item.state != "continue" or not Run.load(item.folder):
+            data = open_split(self.cache, item.run, "train", self.device)
+            assert data
+            layout = fitted(item.run.layout, item.run.job, data, self.folder / "codecs")
+            item.run.model_copy(update={"layout": layout}).save(item.folder)
 
 
-def _scored(wanted: str, available: list[str]) -> list[str]:
-    names = select(wanted, [name for name in available if tasks()[name].scored])
-    if unscored := [name for name in names if not tasks()[name].scored]:
-        raise UserError(f"{unscored[0]} is not a benchmark task: choose from 1-1 to 4-5, or a group")
-    return names
+def _warm_start(model: Model, item: Item, start: Path) -> None:
+    parent = finished(start)
+    source = parent and parent.model(start)
+    assert isinstance(model, MMT) and isinstance(source, MMT)
+    outcomes = warm.warm_start(model, source, item.run.job.load)
+    team.once(partial(write_text, item.folder / "warm-start.txt", f"From {start}\n{warm.listing(outcomes)}"))
+    note(f"{item.model} on {item.task} starts from {start}:\n  {warm.summary(outcomes)}")
+
+
+def _copy(item: Item) -> None:
+    assert item.twin
+    clear_task(item.folder)
+    for file in sorted(item.twin.glob("[!.]*.*"), key=lambda file: file.name == "scores.json"):
+        if file.is_file() and file.name not in (WEIGHTS, CHECKPOINT):
+            save_bytes(item.folder / file.name, file.read_bytes())
+    _finish(item.folder, (item.twin / WEIGHTS).read_bytes())
+
+
+def _finish(folder: Path, weights: bytes) -> None:
+    save_bytes(folder / WEIGHTS, weights)
+    (folder / CHECKPOINT).unlink(missing_ok=True)

@@ -1,6 +1,7 @@
 """Fitting the work to the device: precision, and how many windows go through the model at once."""
 
 import math
+import os
 from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Self, TypeVar
@@ -9,9 +10,8 @@ import numpy as np
 import torch
 
 from tokacore.errors import UserError
-from tokacore.layout import Layout
-from tokatrain.data import Index
-from tokatrain.recipe import Architecture
+from tokatrain.data import Index, WindowSet
+from tokatrain.model import Model
 
 # Small pieces stay in the CPU's caches. A fixed figure also keeps results independent of what else is running.
 CPU_BYTES = 256 << 20
@@ -23,6 +23,10 @@ T = TypeVar("T")
 def pick_device(name: str) -> torch.device:
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
+    if "LOCAL_RANK" in os.environ and name.startswith("cuda"):  # under torchrun, a GPU for each process
+        if name != "cuda":
+            raise UserError(f"--device {name}: under torchrun, choose GPUs with CUDA_VISIBLE_DEVICES")
+        name = f"cuda:{os.environ['LOCAL_RANK']}"
     kind, _, number = name.partition(":")
     if name != "cpu" and not (kind == "cuda" and (number or "0").isdecimal()):
         raise UserError(f"unknown device {name!r}: choose from auto, cpu, cuda, cuda:N")
@@ -48,19 +52,6 @@ def free_bytes(device: torch.device) -> int:
     return int(torch.cuda.mem_get_info(device)[0])
 
 
-def window_bytes(layout: Layout, size: Architecture | None, device: torch.device, *, training: bool) -> int:
-    """An estimate of the working memory for one window: its data and, given a `size`, the model's activations."""
-    values = 6 * sum(math.prod(codec.shape) for codec in layout.targets.values())
-    if size:
-        rows = 1 + layout.slot_count
-        layer = rows * (12 * size.width + 2 * size.feedforward)
-        if device.type == "cpu":  # attention is not fused there, so its weights take room
-            layer += 2 * size.heads * rows**2
-        values += layer * (size.layers if training else 1)
-        values += 2 * sum(layout.tokens[name].size * (at.stop - at.start) for _, name, at in layout.streams)
-    return 4 * values
-
-
 @dataclass
 class Splitter:
     """Cuts a set of windows into pieces that fit in memory."""
@@ -68,15 +59,17 @@ class Splitter:
     most: int
 
     @classmethod
-    def fitting(cls, bytes_each: int, device: torch.device) -> Self:
-        return cls(min(MOST_WINDOWS, max(1, (int(0.4 * free_bytes(device)) or CPU_BYTES) // bytes_each)))
+    def fitting(cls, data: WindowSet, model: Model | None, *, training: bool) -> Self:
+        values = 6 * sum(math.prod(codec.shape) for codec in data.layout.targets.values())
+        values += model.activations(data.device, training=training) if model else 0
+        return cls(min(MOST_WINDOWS, max(1, (int(0.4 * free_bytes(data.device)) or CPU_BYTES) // (4 * values))))
 
-    def run(self, count: int, work: Callable[[list[Index]], T]) -> T:
+    def run(self, count: int, work: Callable[[list[Index]], T], fewest: int = 1) -> T:
         """Call `work` with pieces of `range(count)`. If memory runs out, start it again with smaller ones."""
         while True:
             try:
-                return work(np.array_split(np.arange(count), math.ceil(count / self.most)))
+                return work(np.array_split(np.arange(count), max(1, min(fewest, count), math.ceil(count / self.most))))
             except torch.OutOfMemoryError:
-                if min(self.most, count) == 1:
+                if min(self.most, count) <= 1:
                     raise UserError("one window does not fit on the GPU: free it, or pass --device cpu") from None
                 self.most = min(self.most, count) // 2

@@ -1,39 +1,38 @@
 """The paper's masked loss, extended to targets with gaps."""
 
-import math
-
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokacore.layout import Layout
-from tokatrain.data import Target
-from tokatrain.decode import Decoder
+from tokatrain.coders import Coder
+from tokatrain.data import Flags, Target
 
 
-class Loss:
-    def __init__(self, layout: Layout, device: torch.device) -> None:
-        self._decoders = [Decoder(layout.targets[name], device) for name in layout.task.outputs]
-
-    def __call__(self, predictions: list[Tensor], targets: list[Target]) -> Tensor:
-        """(output,) sums over windows, which add across the pieces of a batch. `weights` turns them into the loss."""
-        return torch.stack([_total(*terms) for terms in zip(self._decoders, predictions, targets, strict=True)])
+def masked_error(prediction: Tensor, values: Tensor) -> Tensor:
+    """(B,) mean squared errors over the values of (B, T, H, W) that are not NaN."""
+    measured = (values * 0).add_(1).nan_to_num_(0)  # far quicker than booleans
+    error = (prediction - values.nan_to_num(0)) * measured
+    return error.square().sum(dim=(1, 2, 3)) / measured.sum(dim=(1, 2, 3)).clamp(min=1)
 
 
-def _total(decode: Decoder, prediction: Tensor, target: Target) -> Tensor:
-    total = (prediction.index_select(0, target.whole) - target.coefficients).square().sum()
-    if len(target.partial):
-        # The mean squared error over measured values, times all N of them, stands for the sum over coefficients.
-        # The transform is orthonormal, so with no gaps the gradient is the same as above.
-        error = torch.where(target.measured, decode(prediction.index_select(0, target.partial)) - target.values, 0)
-        mean = error.square().sum(dim=(1, 2, 3)) / target.measured.count_nonzero(dim=(1, 2, 3))
-        total = total + mean.sum() * math.prod(decode.codec.shape)
-    return total / decode.codec.size
+def coefficient_error(coder: Coder, prediction: Tensor, target: Target) -> Tensor:
+    """The mean squared error of an output's (B, K) coefficients, summed over the windows."""
+    total = (prediction.index_select(0, target.whole) - target.coefficients).square().mean(dim=1).sum()
+    if not len(target.partial):
+        return total
+    # Encoding a target with gaps would mix measured values with fill, so it is compared in signal space.
+    prediction = prediction.index_select(0, target.partial)
+    values = coder.decode(prediction)
+    if coder.gain:
+        return total + coder.gain * masked_error(values, target.values).sum()
+    # No gradient passes through this decoder. Filled with the prediction itself, the gaps pull it nowhere.
+    goal = coder.encode(torch.where(target.values.isnan(), values, target.values))
+    return total + (prediction - goal).square().mean(dim=1).sum()
 
 
-def weights(has_target: NDArray[np.bool_], device: torch.device) -> Tensor:
-    """(output,): average each output over the windows that have it, then over the outputs that some window has."""
-    counts = has_target.sum(axis=0)
-    shares = (counts > 0) / np.maximum(counts, 1) / max(1, np.count_nonzero(counts))
-    return torch.from_numpy(shares.astype(np.float32)).to(device, non_blocking=True)
+def shares(wanted: Flags, weights: NDArray[np.float64]) -> NDArray[np.float32]:
+    """(output,): average each output over the windows that have it, then by weight over the outputs that any has."""
+    counts = wanted.sum(axis=0)
+    present = weights * (counts > 0)
+    return np.asarray(present / np.maximum(counts, 1) / (present.sum() or 1), np.float32)

@@ -1,5 +1,6 @@
 """TokaMind's multi-modal transformer, in the paper's four blocks."""
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -8,8 +9,10 @@ from tokacore.codecs import Codec
 from tokacore.layout import Layout
 from tokacore.records import fingerprint
 from tokatrain.backbone import Backbone
-from tokatrain.data import Inputs
-from tokatrain.recipe import Architecture
+from tokatrain.data import Flags, Index, Inputs, WindowSet
+from tokatrain.job import Architecture, Training
+from tokatrain.loss import coefficient_error
+from tokatrain.model import Model
 
 
 def _key(name: str, codec: Codec) -> str:
@@ -58,10 +61,10 @@ class TokenEncoder(nn.Module):
         return x, mask
 
 
-class MMT(nn.Module):
+class MMT(Model):
     def __init__(self, layout: Layout, size: Architecture) -> None:
-        super().__init__()
-        d = size.width
+        super().__init__(layout)
+        self.size, d = size, size.width
         self.modalities = [layout.signals[name].modality for name in layout.task.outputs]
         self.encoder = TokenEncoder(layout, d)
         self.backbone = Backbone(size)
@@ -78,3 +81,30 @@ class MMT(nn.Module):
         with torch.autocast(pooled.device.type, enabled=False):  # bfloat16's 8 bits would show in the scores
             latents = {modality: head(pooled.float()) for modality, head in self.heads.items()}
             return [adapt(latents[m]) for m, adapt in zip(self.modalities, self.adapters.values(), strict=True)]
+
+    def draw(self, count: int, plan: Training, rng: np.random.Generator) -> Flags:
+        """(window, slot), False for input tokens dropped singly or with every other input at their position."""
+        signals, positions = len(self.layout.task.inputs), self.layout.chunking.count(self.layout.task, "input")
+        kept = rng.random((count, signals, positions)) >= plan.token_dropout
+        kept &= rng.random((count, 1, positions)) >= plan.chunk_dropout
+        keep = np.ones((count, self.layout.slot_count), bool)
+        keep[:, : signals * positions] = kept.reshape(count, signals * positions)
+        return keep
+
+    def read(self, data: WindowSet, windows: Index, keep: Flags | None = None) -> Inputs:
+        return data.inputs(windows, keep)
+
+    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Index, wanted: Flags) -> Tensor:
+        terms = zip(data.coders, predictions, data.targets(windows, wanted), strict=True)
+        return torch.stack([coefficient_error(*term) for term in terms])
+
+    def signals(self, predictions: list[Tensor], data: WindowSet) -> list[Tensor]:
+        return [coder.decode(tokens) for coder, tokens in zip(data.coders, predictions, strict=True)]
+
+    def activations(self, device: torch.device, *, training: bool) -> int:
+        layout, size, rows = self.layout, self.size, 1 + self.layout.slot_count
+        layer = rows * (12 * size.width + 2 * size.feedforward)
+        if device.type == "cpu":  # attention is not fused there, so its weights take room
+            layer += 2 * size.heads * rows**2
+        tokens = sum(layout.tokens[name].size * (at.stop - at.start) for _, name, at in layout.streams)
+        return layer * (size.layers if training else 1) + 2 * tokens

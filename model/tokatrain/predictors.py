@@ -1,4 +1,4 @@
-"""What gets scored: a trained model, and the benchmark's two reference predictors."""
+"""What gets scored: a trained model, the benchmark's two reference predictors, and the codecs' floor."""
 
 from collections.abc import Callable
 
@@ -7,9 +7,8 @@ from torch import Tensor
 
 from tokacore.tasks import Task
 from tokatrain.data import Index, WindowSet
-from tokatrain.decode import Decoder
 from tokatrain.hardware import autocast
-from tokatrain.mmt import MMT
+from tokatrain.model import Model
 
 # Given windows, returns each output's standardised prediction, broadcastable to (window, T, H, W).
 Predictor = Callable[[WindowSet, Index], list[Tensor]]
@@ -31,18 +30,25 @@ def persistence(data: WindowSet, windows: Index) -> list[Tensor]:
     return predictions
 
 
+def floor(data: WindowSet, windows: Index) -> list[Tensor]:
+    """The truth, encoded and decoded."""
+    truths = (data.values("output", name, windows).nan_to_num_(0) for name in data.layout.task.outputs)
+    return [coder.decode(coder.encode(truth)) for coder, truth in zip(data.coders, truths, strict=True)]
+
+
 def references(task: Task) -> dict[str, Predictor]:
     """Persistence applies only where every output is an input."""
-    return {"mean": mean} | ({"persistence": persistence} if set(task.outputs) <= set(task.inputs) else {})
+    applies = set(task.outputs) <= set(task.inputs)
+    return {"mean": mean} | ({"persistence": persistence} if applies else {}) | {"floor": floor}
 
 
-def trained(model: MMT, precision: str, data: WindowSet) -> Predictor:
-    decoders = [Decoder(data.layout.targets[name], data.device) for name in data.layout.task.outputs]
-    model.to(data.device)
+def trained(model: Model, precision: str, device: torch.device) -> Predictor:
+    model.to(device).eval()
 
     def predict(data: WindowSet, windows: Index) -> list[Tensor]:
-        with autocast(data.device, precision):
-            coefficients = model(data.inputs(windows))
-        return [decode(tokens) for decode, tokens in zip(decoders, coefficients, strict=True)]
+        batch = model.read(data, windows)
+        with autocast(device, precision):
+            predictions = model(batch)
+        return model.signals(predictions, data)
 
     return predict

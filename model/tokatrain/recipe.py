@@ -1,93 +1,136 @@
-"""Recipes: the model's size and how it is trained. `configs/recipes/default.toml` explains the fields."""
+"""Recipes: layers of TOML that give a `Job` for each model and task."""
 
+import re
 import tomllib
+from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal
 
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt, model_validator
+from pydantic import Field, NonNegativeInt, PositiveFloat
 
-from tokacore.errors import UserError
+from tokacore.errors import UserError, unknown
 from tokacore.files import CONFIGS, read_toml
 from tokacore.records import Record, merged
-from tokacore.tasks import select, tasks
+from tokacore.tasks import select
+from tokatrain.job import Architecture, Block, Codecs, Job, Many, Subset, Training
+from tokatrain.results import REFERENCES
 
-Share = Annotated[float, Field(ge=0, lt=1)]
-
-
-class Architecture(Record):
-    width: PositiveInt
-    layers: PositiveInt
-    heads: PositiveInt
-    feedforward: PositiveInt
-    dropout: Share
-    attention_dropout: Share
-    adapter_buckets: tuple[tuple[PositiveInt, NonNegativeInt], ...]
-
-    @model_validator(mode="after")
-    def _check_heads(self) -> Self:
-        if self.width % self.heads:
-            raise ValueError(f"width ({self.width}) must be a multiple of heads ({self.heads})")
-        return self
-
-    def adapter_width(self, size: int) -> int:
-        return next((hidden for most, hidden in sorted(self.adapter_buckets) if size <= most), self.width)
+PRETRAIN = "pretrain"
+REGIMES = (PRETRAIN, "finetune", "scratch", "cnn")
+Table = dict[str, Any]
 
 
-class Rates(Record):
-    """Peak learning rates of the model's four blocks."""
+class Options(Record):
+    """What to run, and how. None of it changes a model."""
 
-    encoder: NonNegativeFloat
-    backbone: NonNegativeFloat
-    heads: NonNegativeFloat
-    adapters: NonNegativeFloat
-
-
-class Training(Record):
-    epochs: PositiveInt
-    batch_size: PositiveInt
-    min_steps: PositiveInt
-    patience: PositiveInt
-    warmup: Share
-    weight_decay: NonNegativeFloat
-    clip: PositiveFloat
-    token_dropout: Share
-    chunk_dropout: Share
-    precision: Literal["auto", "bfloat16", "float32"]
-    rates: Rates
+    models: Annotated[Many[str], Field(min_length=1)]
+    tasks: str
+    checkpoint_seconds: PositiveFloat
+    tensorboard: bool
 
 
-class Recipe(Record):
+class Start(Record):
+    run: str
+    load: Annotated[Many[Block], Field(min_length=1)]
+
+
+class Settings(Record):
+    """The recipe as one model and task see it."""
+
     seed: NonNegativeInt
+    regime: Literal["finetune", "scratch", "cnn"]
     model: Architecture
+    start: Start
+    signals: Subset
+    codecs: Codecs
     train: Training
+    pretrain: Training
+    finetune: Training
+    scratch: Training
+    cnn: Training
 
 
-def load_recipes(choice: str, overrides: tuple[str, ...] = ()) -> dict[str, Recipe]:
-    """Each task's recipe: the default, then the chosen one, then `key=value` overrides.
+@dataclass(frozen=True)
+class Recipe:
+    name: str
+    origin: str  # for messages
+    options: Options
+    layers: list[Table]
 
-    Within each of these, a `[tasks.<list>]` table wins for the tasks that it names.
-    """
+    def settings(self, model: str, task: str) -> Settings:
+        """A later layer wins. Within one, `[tasks]` wins over `[models]` over the rest, and a regime over `[train]`."""
+        values: Table = {"signals": {}, "codecs": {}}
+        for layer in self.layers:
+            general = [{key: value for key, value in layer.items() if key not in ("models", "tasks")}]
+            general += [table for names, table in layer["models"].items() if model in _words(names)]
+            if task == PRETRAIN:  # one pretrained model serves every choice of signals and codecs
+                general = [table | {"signals": {}, "codecs": {}} for table in general]
+            for table in general + [table for names, table in layer["tasks"].items() if task in select(names)]:
+                values = merged(merged(values, dict.fromkeys(REGIMES, table.get("train", {}))), _spelled_out(table))
+        return Settings.parse(values, self.origin)
+
+    def job(self, model: str, task: str) -> Job:
+        of = self.settings(model, task)
+        if of.regime == "cnn":
+            return Job(seed=of.seed, model=None, signals=of.signals, train=of.cnn)
+        job = Job(seed=of.seed, model=of.model, signals=of.signals, codecs=of.codecs, train=of.scratch)
+        if task == PRETRAIN:
+            linear = of.model.model_copy(update={"adapter_buckets": ()})
+            return job.model_copy(update={"model": linear, "train": of.pretrain})
+        return job if of.regime == "scratch" else job.model_copy(update={"load": of.start.load, "train": of.finetune})
+
+
+def load_recipe(choice: str, overrides: tuple[str, ...] = (), options: Table | None = None) -> Recipe:
+    """The default recipe, under the chosen one, under `key=value` overrides, under `options` for `[run]`."""
     shipped = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.toml"))}
     path = shipped.get(choice, Path(choice))
     if not path.is_file():
         raise UserError(f"--recipe {choice} is no file, and not one of {', '.join(shipped)}")
-    layers = [(str(file), read_toml(file)) for file in (shipped["default"], path)]
-    layers += [(f"--set {text}", _override(text)) for text in overrides]
-    values: dict[str, dict[str, Any]] = {name: {} for name in tasks()}
-    for origin, layer in layers:
-        special = layer.pop("tasks", {})
-        if not isinstance(special, dict) or not all(isinstance(table, dict) for table in special.values()):
-            raise UserError(f"{origin}: `tasks` holds a table for each task or group, as in [tasks.group4]")
-        for names, table in [("all", layer), *special.items()]:
-            for name in select(names):
-                values[name] = merged(values[name], table)
     origin = f"recipe {choice}" + (" with --set" if overrides else "")
-    return {name: Recipe.parse(data, origin) for name, data in values.items()}
+    layers = [read_toml(shipped["default"]), read_toml(path), {}]
+    run: Table = {}
+    for text in overrides:
+        layers[-1] = merged(layers[-1], _override(text))
+    layers[-1] = merged(layers[-1], {"run": options or {}})
+    for layer in layers:
+        run = merged(run, {"run": layer.pop("run", {})})
+        for key, example in (("models", "CNN"), ("tasks", "group4")):
+            tables = layer.setdefault(key, {})
+            if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
+                raise UserError(f"{origin}: `{key}` holds tables such as [{key}.{example}]; to choose, set run.{key}")
+    recipe = Recipe(path.stem, origin, Options.parse(run["run"], f"{origin}: run"), layers)
+    _check_models(recipe)
+    return recipe
 
 
-def _override(text: str) -> dict[str, Any]:
-    key, _, value = text.partition("=")
-    try:
-        return tomllib.loads(f'{key}="{value}"' if value.isidentifier() else text)  # the shell eats quotes
-    except tomllib.TOMLDecodeError:
-        raise UserError(f"--set {text}: write key=value, as in --set train.epochs=5") from None
+def _spelled_out(value: Any, path: tuple[str, ...] = ()) -> Any:
+    """A codec may be given by its kind alone. As a table, it can take options from a later layer."""
+    if isinstance(value, dict):
+        return {key: _spelled_out(inner, (*path, key)) for key, inner in value.items()}
+    return {"kind": value} if isinstance(value, str) and len(path) == 3 and path[0] == "codecs" else value
+
+
+def _words(names: str) -> list[str]:
+    return names.replace(",", " ").split()
+
+
+def _check_models(recipe: Recipe) -> None:
+    *in_files, overridden = ([name for names in layer["models"] for name in _words(names)] for layer in recipe.layers)
+    defined = list(dict.fromkeys(name for names in in_files for name in names))
+    defined += [name for name in overridden if name in recipe.options.models]
+    for name in (*recipe.options.models, *overridden):
+        if name not in defined:
+            raise unknown("model", name, defined)
+    for name in defined:  # they name folders
+        if not re.fullmatch(r"[A-Za-z][\w+-]*", name, re.ASCII) or name.lower() in (*REFERENCES, "report", "codecs"):
+            raise UserError(f"{recipe.origin}: {name!r} cannot name a model: use a word of your own, such as Wide-2")
+        recipe.settings(name, "1-1")
+
+
+def _override(text: str) -> Table:
+    key, equals, value = text.partition("=")
+    for attempt in (text, f"{key}='''{value}'''") if equals else ():  # the shell eats the quotes of a string
+        with suppress(tomllib.TOMLDecodeError):
+            return tomllib.loads(attempt)
+    raise UserError(f"--set {text}: write key=value, as in --set train.epochs=5")

@@ -1,4 +1,4 @@
-"""A run's folder for one task: all that made the model, and all that is needed to use it."""
+"""A model's folder for one task: all that made it, and all that is needed to use it."""
 
 from pathlib import Path
 from typing import Self
@@ -7,49 +7,91 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from tokacore.cache import Split
+from tokacore.codecs import Codec, LearnedCodec
 from tokacore.errors import UserError
 from tokacore.files import read_versioned, write_text
 from tokacore.layout import Layout
-from tokacore.records import Record
+from tokacore.records import Record, fingerprint
+from tokatrain.checkpoint import save_bytes
+from tokatrain.cnn import CNN
+from tokatrain.job import Job
 from tokatrain.mmt import MMT
-from tokatrain.recipe import Recipe
+from tokatrain.model import Model
 
 FORMAT = 1
 WEIGHTS = "weights.safetensors"  # written last: a folder that has it is finished
 
 
-def task_folder(run: Path, task: str) -> Path:
-    return run / f"task_{task}"
-
-
 class Run(Record):
     format: int = FORMAT
-    recipe: Recipe
+    job: Job
+    parent: str = ""  # the identity of the run that it starts from
     dataset: str
     caveats: tuple[str, ...]
     stores: dict[Split, str]  # their names end in their fingerprints
     layout: Layout
+    seen: dict[str, tuple[int, ...]]  # by archive, the shots that it or its ancestors trained or validated on
+
+    @property
+    def identity(self) -> str:
+        return fingerprint(self.job, self.parent, self.stores)
 
     @classmethod
     def load(cls, folder: Path) -> Self | None:
+        """Without what its codecs learned; see `restored`."""
         path = folder / "run.json"
         remedy = f"delete {folder} to train it again"
         return cls.parse(read_versioned(path, FORMAT, remedy), path) if path.exists() else None
 
+    def restored(self, folder: Path) -> Self:
+        def restore(codec: Codec) -> Codec:
+            if not isinstance(codec, LearnedCodec):
+                return codec
+            path = _codec_file(folder, codec)
+            if not path.exists() or (whole := codec.restored(path.read_bytes())).digest != codec.digest:
+                raise UserError(f"{path} is missing or damaged: delete {folder} to train it again")
+            return whole
+
+        return self.model_copy(update={"layout": self.layout.with_codecs(lambda _, __, codec: restore(codec))})
+
     def check(self, folder: Path) -> None:
         """Refuse a folder that holds anything but this run."""
         earlier = self.load(folder)
-        if earlier and (earlier.recipe != self.recipe or earlier.stores != self.stores):
-            what = "another recipe" if earlier.recipe != self.recipe else "other stores than the cache now has"
-            raise UserError(f"{folder} was trained with {what}: pass another --out, or delete it")
+        if earlier and earlier.identity != self.identity:
+            what = (
+                "another pretrained model" if earlier.stores == self.stores else "other stores than the cache now has"
+            )
+            if changes := _changes(earlier.job.model_dump(), self.job.model_dump()):
+                what = f"another recipe ({changes[0]})"
+            raise UserError(f"{folder} was trained with {what}: pass another --name or --out, or delete it")
 
     def save(self, folder: Path) -> None:
+        for codec in (*self.layout.tokens.values(), *self.layout.targets.values()):
+            if isinstance(codec, LearnedCodec):
+                save_bytes(_codec_file(folder, codec), codec.saved)
         write_text(folder / "run.json", self.model_dump_json() + "\n")
 
-    def model(self, folder: Path) -> MMT:
-        model = MMT(self.layout, self.recipe.model)
+    def new_model(self) -> Model:
+        return MMT(self.layout, self.job.model) if self.job.model else CNN(self.layout)
+
+    def model(self, folder: Path) -> Model:
+        model = self.new_model()
         try:
             model.load_state_dict(load_file(folder / WEIGHTS))
         except (SafetensorError, RuntimeError):
             raise UserError(f"{folder / WEIGHTS} is damaged: delete {folder} to train it again") from None
         return model.eval()
+
+
+def finished(folder: Path) -> Run | None:
+    return Run.load(folder) if (folder / WEIGHTS).exists() else None
+
+
+def _codec_file(folder: Path, codec: LearnedCodec) -> Path:
+    return folder / f"codec-{fingerprint(codec)}.safetensors"
+
+
+def _changes(old: object, new: object, key: str = "") -> list[str]:
+    if isinstance(old, dict) and isinstance(new, dict):
+        return [change for name in old | new for change in _changes(old.get(name), new.get(name), f"{key}.{name}")]
+    return [] if old == new else [f"{key[1:]} was {old!r:.40}"]

@@ -1,65 +1,61 @@
-"""TokaMark's scores: from elements to windows, shots, signals and the task."""
+"""TokaMark's scores of each window."""
 
 import math
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from torch import Tensor
 
 from tokacore.errors import UserError
 from tokacore.terminal import progress
+from tokatrain import team
 from tokatrain.data import Index, WindowSet
 from tokatrain.hardware import Splitter
 from tokatrain.predictors import Predictor
+from tokatrain.results import Scores
 
-STATS = ("NRMSE", "NMAE", "RMSE", "MAE", "nan_fraction")
 
-
-@dataclass(frozen=True)
-class Scores:
-    """One predictor on one task. The last axis of each array follows `STATS`."""
-
-    signals: tuple[str, ...]
-    shot_id: Index  # of each window
-    window_index: Index
-    windows: NDArray[np.float64]  # (window, signal, stat)
-
-    def by_shot(self) -> tuple[Index, Index, NDArray[np.float64]]:
-        """Shot numbers, their window counts, and (shot, signal, stat): root mean squares of RMSEs, else means."""
-        ids, first, counts = np.unique(self.shot_id, return_index=True, return_counts=True)
-        power = np.array([2 if "RMSE" in stat else 1 for stat in STATS])
-        return ids, counts, (np.add.reduceat(self.windows**power, first) / counts[:, None, None]) ** (1 / power)
+def scorable(data: WindowSet, outputs: Sequence[str]) -> Index:
+    """The windows that have each of those outputs, as all test windows do."""
+    columns = [data.layout.task.outputs.index(name) for name in outputs]
+    return np.flatnonzero(data.has_target(np.arange(len(data)))[:, columns].all(axis=1))
 
 
 @torch.no_grad()
-def score(data: WindowSet, predictors: Mapping[str, Predictor], splitter: Splitter) -> dict[str, Scores]:
-    """Score every predictor in one pass, so that the truth is gathered once."""
-    task = data.layout.task
-    sizes = np.array([math.prod(data.layout.targets[name].shape) for name in task.outputs])
+def score(
+    data: WindowSet, predictors: Mapping[str, Predictor], splitter: Splitter, outputs: Sequence[str]
+) -> dict[str, Scores]:
+    """Score every predictor in one pass, so that the truth is gathered once. Each window goes to one process."""
+    task, windows = data.layout.task, scorable(data, outputs)
+    mine = np.array_split(np.arange(len(windows)), team.size())[team.rank()]
 
-    def measure(pieces: list[Index]) -> NDArray[np.float64]:
-        sums = torch.empty(len(predictors), len(data), len(task.outputs), 3, device=data.device)
-        for windows in progress(f"Scoring {task.name}", len(pieces), "batch", iterable=pieces, leave=False, delay=2):
-            predictions = [predict(data, windows) for predict in predictors.values()]
-            for output, name in enumerate(task.outputs):
-                truth = data.values("output", name, windows)
+    def measure(pieces: list[Index]) -> Tensor:
+        sums = torch.zeros(len(predictors), len(windows), len(outputs), 3, device=data.device)
+        pieces = [mine[piece] for piece in pieces if len(piece)]
+        for rows in progress(f"Scoring {task.name}", len(pieces), "batch", iterable=pieces, leave=False, delay=2):
+            predictions = [predict(data, windows[rows]) for predict in predictors.values()]
+            for column, name in enumerate(outputs):
+                truth, output = data.values("output", name, windows[rows]), task.outputs.index(name)
                 count = (truth * 0).add_(1).nan_to_num_(0).sum(dim=(1, 2, 3))  # far quicker than summing booleans
                 for total, prediction in zip(sums, predictions, strict=True):
-                    error = (prediction[output] - truth).nan_to_num_(0).abs_().flatten(1)
-                    absolute = error.sum(dim=1) + 0 * prediction[output].sum()  # a NaN prediction must not hide
-                    row = torch.stack([error.square_().sum(dim=1), absolute, count], dim=1)
-                    total[windows[0] : windows[-1] + 1, output] = row
-        return sums.cpu().numpy().astype(float)
+                    error = (prediction[output] - truth).nan_to_num_(0).abs_()
+                    absolute = error.sum(dim=(1, 2, 3)) + 0 * prediction[output].sum()  # a NaN must not hide
+                    row = torch.stack([error.square_().sum(dim=(1, 2, 3)), absolute, count], dim=1)
+                    total[rows[0] : rows[-1] + 1, column] = row
+        return sums
 
-    std = np.array([data.layout.signals[name].std for name in task.outputs])
+    std = np.array([data.layout.signals[name].std for name in outputs])
+    sizes = np.array([math.prod(data.layout.targets[name].shape) for name in outputs])
+    shots, indices = data.store["shot"][data.shot[windows]], data.store["window_index"][windows]
     scores = {}
-    for label, sums in zip(predictors, splitter.run(len(data), measure), strict=True):
-        for _, output, _ in np.argwhere(~np.isfinite(sums))[:1]:
-            raise UserError(f"task {task.name}: the prediction of {task.outputs[output]} is not finite: train it again")
+    for label, sums in zip(
+        predictors, team.total(splitter.run(len(mine), measure)).cpu().double().numpy(), strict=True
+    ):
+        for _, column, _ in np.argwhere(~np.isfinite(sums))[:1]:
+            raise UserError(f"task {task.name}: the prediction of {outputs[column]} is not finite: train it again")
         squared, absolute, count = np.moveaxis(sums, -1, 0)
         nrmse, nmae = np.sqrt(squared / count), absolute / count
-        windows = np.stack([nrmse, nmae, nrmse * std, nmae * std, 1 - count / sizes], axis=-1)
-        scores[label] = Scores(task.outputs, data.store["shot"][data.shot], data.store["window_index"], windows)
+        stats = np.stack([nrmse, nmae, nrmse * std, nmae * std, 1 - count / sizes], axis=-1)
+        scores[label] = Scores(tuple(outputs), shots, indices, stats)
     return scores

@@ -1,12 +1,13 @@
 """The score table that `run` and `evaluate` print."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from statistics import fmean
 
 from tabulate import tabulate
 
 from tokacore.tasks import tasks
-from tokatrain.results import Result
+from tokatrain.results import Origin, Result
 
 
 @dataclass
@@ -27,7 +28,8 @@ def score_table(rows: list[Row], predictors: list[str]) -> str:
     for row in rows:
         first = next(iter(row.results.values()), None)
         nrmse = [row.results[name].task.means[0] if name in row.results else None for name in predictors]
-        lines.append([row.task, first and first.shots, first and first.windows, *nrmse, row.remark])
+        counts = (len(first.shots), sum(first.shots.values())) if first else (None, None)
+        lines.append([row.task, *counts, *nrmse, row.remark])
     for group in dict.fromkeys(tasks()[row.task].group for row in scored):
         members = [row for row in scored if tasks()[row.task].group == group]
         if len(members) == sum(task.group == group for task in tasks().values()):
@@ -39,6 +41,11 @@ def score_table(rows: list[Row], predictors: list[str]) -> str:
     if not origins:
         return table
     protocol = " and ".join(sorted({origin.protocol for origin in origins}))
+    return f"{table}\n\nNRMSE, lower is better, under the {protocol} protocol.\n{verdict(origins)}"
+
+
+def verdict(origins: Iterable[Origin]) -> str:
     caveats = "; ".join(dict.fromkeys(caveat for origin in origins for caveat in origin.caveats))
-    verdict = f"do not compare with the published tables: {caveats}" if caveats else "compare with its published tables"
-    return f"{table}\n\nTest NRMSE, lower is better, under the {protocol} protocol.\nThese scores {verdict}."
+    if caveats:
+        return f"These scores do not compare with the published tables: {caveats}."
+    return "These scores compare with the published tables."

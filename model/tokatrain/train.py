@@ -1,118 +1,160 @@
 """The training loop."""
 
 import math
+import signal
 import time
 from pathlib import Path
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 from torch import Tensor
 
-from tokacore.errors import UserError
-from tokacore.terminal import progress
-from tokatrain.checkpoint import Checkpoint, Epoch
-from tokatrain.data import Index, WindowSet, draw_dropout
-from tokatrain.hardware import Splitter, autocast, window_bytes
-from tokatrain.loss import Loss, weights
-from tokatrain.mmt import MMT
-from tokatrain.recipe import Recipe
+from tokacore.errors import Stopped, UserError, some
+from tokatrain import team
+from tokatrain.checkpoint import Checkpoint
+from tokatrain.data import WindowSet
+from tokatrain.job import Job, Phase, Training
+from tokatrain.loss import shares
+from tokatrain.model import Model
+from tokatrain.monitor import Monitor, monitoring
+from tokatrain.objective import Batches, Objective
+from tokatrain.recipe import Options
+
+LOOK_SECONDS = 2.0  # between looks at the losses, each of which waits for the device
 
 
-def schedule(step: int, steps: int, warmup: float) -> float:
-    """The share of the peak rate: a linear warm-up, then a cosine to zero."""
-    rising = math.ceil(warmup * steps)
+def schedule(step: int, steps: int, plan: Training) -> float:
+    """The share of the peak rate: a linear warm-up, then a cosine to zero or no change."""
+    rising = math.ceil(plan.warmup * steps)
     if step < rising:
         return (step + 1) / rising
-    return 0.5 * (1 + math.cos(math.pi * (step - rising) / (steps - rising)))
+    return 1.0 if plan.schedule == "constant" else 0.5 * (1 + math.cos(math.pi * (step - rising) / (steps - rising)))
 
 
-class Objective:
-    """The loss of a model on one split, computed in pieces that fit in memory."""
-
-    def __init__(self, model: MMT, data: WindowSet, recipe: Recipe, *, training: bool) -> None:
-        self.model, self.data, self.training = model, data, training
-        self.loss = Loss(data.layout, data.device)
-        self.autocast = autocast(data.device, recipe.train.precision)
-        need = window_bytes(data.layout, recipe.model, data.device, training=training)
-        self.splitter = Splitter.fitting(need, data.device)
-
-    def __call__(self, windows: Index, keep: NDArray[np.bool_] | None = None) -> Tensor:
-        """(output,) terms that sum to the loss. In training, the model is left with its gradient.
-
-        Every piece is weighted by the counts of the whole batch, so the pieces' gradients add up to the batch's.
-        """
-        weight = weights(self.data.has_target(windows), self.data.device)
-
-        def accumulate(pieces: list[Index]) -> Tensor:
-            self.model.zero_grad()
-            total = torch.zeros_like(weight)
-            for piece in pieces:
-                with self.autocast:
-                    predictions = self.model(self.data.inputs(windows[piece], None if keep is None else keep[piece]))
-                terms = self.loss(predictions, self.data.targets(windows[piece])) * weight
-                if self.training:
-                    terms.sum().backward()
-                total += terms.detach()
-            return total
-
-        if self.model.training != self.training:
-            self.model.train(self.training)
-        with torch.set_grad_enabled(self.training):
-            return self.splitter.run(len(windows), accumulate)
+def make_optimizer(model: Model, phase: Phase, plan: Training) -> torch.optim.Optimizer:
+    """For the blocks that learn in this phase. The others are frozen."""
+    groups = []
+    for name, block in model.named_children():
+        block.requires_grad_(name in phase.rates)
+        groups += [{"params": block.parameters(), "peak": rate} for key, rate in phase.rates.items() if key == name]
+    if not groups:
+        raise UserError("nothing would learn: every block that this model has is frozen")
+    return torch.optim.AdamW(groups, weight_decay=plan.weight_decay, fused=True)
 
 
-def train(folder: Path, recipe: Recipe, data: WindowSet, validation: WindowSet | None) -> dict[str, Tensor]:
-    """Train, or continue from the folder's checkpoint, and return the weights that validated best (else the last)."""
-    plan, layout = recipe.train, data.layout
-    torch.manual_seed(recipe.seed)
-    model = MMT(layout, recipe.model).to(data.device)
-    steps = max(math.ceil(len(data) / plan.batch_size), min(plan.min_steps, len(data)))  # in an epoch
-    # Rates shrink with the root of the batch size: at full rates, small batches make a post-norm model collapse.
-    scale = min(1.0, math.sqrt(len(data) / min(plan.min_steps, len(data)) / plan.batch_size))
-    groups = [{"params": model.get_submodule(block).parameters(), "peak": scale * rate} for block, rate in plan.rates]
-    optimizer = torch.optim.AdamW(groups, weight_decay=plan.weight_decay, fused=True)
-    parameters = list(model.parameters())
-    objective = Objective(model, data, recipe, training=True)
-    held_out = Objective(model, validation, recipe, training=False) if validation else None
+class Trainer:
+    """Trains a model, or continues from the folder's checkpoint."""
 
-    state = Checkpoint(folder, model, optimizer)
-    done = len(state.epochs)
-    with progress(
-        f"Task {layout.task.name} on {data.device}", plan.epochs * steps, "step", initial=done * steps
-    ) as bar:
-        for epoch in range(done, plan.epochs):
-            if state.epochs_since_best >= plan.patience:
-                break
-            # Order and dropout follow from the seed and the epoch, so a continued run equals an unbroken one.
-            rng = np.random.default_rng([recipe.seed, epoch])
-            torch.manual_seed(rng.integers(2**63))
-            began, losses = time.perf_counter(), []
-            for step, windows in enumerate(np.array_split(rng.permutation(len(data)), steps), epoch * steps):
-                keep = draw_dropout(layout, len(windows), plan.token_dropout, plan.chunk_dropout, rng)
-                losses.append(objective(np.sort(windows), keep))
+    def __init__(
+        self, folder: Path, job: Job, model: Model, data: WindowSet, validation: WindowSet | None, options: Options
+    ) -> None:
+        self.folder, self.job, self.model, self.options = folder, job, model.to(data.device), options
+        self.batches, self.state = Batches(data, job), Checkpoint(folder, model)
+        self.objective = Objective(model, data, job.train, training=True)
+        self.held_out = Objective(model, validation, job.train, training=False) if validation else None
+        self._losses: list[Tensor] = []  # (output,) terms of the steps since the last look; they stay on the device
+        self._looked = self._saved = time.perf_counter()
+
+    def run(self, title: str) -> dict[str, Tensor]:
+        """The weights that validated best, or else the last."""
+        plan, state = self.job.train, self.state
+        steps = plan.epochs * self.batches.steps
+        with monitoring(title, self.folder, steps, self._steps, tensorboard=self.options.tensorboard) as monitor:
+            for stage, phase in list(enumerate(plan.phases, 1))[state.at.stage - 1 :]:
+                optimizer = make_optimizer(self.model, phase, plan)
+                state.begin(stage, optimizer)
+                self.objective.network = self.model  # the last stage's wrapper must go before the next is made
+                self.objective.network = team.parallel(self.model)
+                while state.at.in_stage < phase.epochs and min(state.at.since_best, state.at.in_stage) < plan.patience:
+                    self._epoch(phase, optimizer, monitor)
+        return state.best
+
+    @property
+    def _steps(self) -> int:
+        """Taken and looked at, since the training began."""
+        return len(self.state.at.epochs) * self.batches.steps + self.state.at.steps
+
+    def _epoch(self, phase: Phase, optimizer: torch.optim.Optimizer, monitor: Monitor) -> None:
+        plan, at, steps = self.job.train, self.state.at, self.batches.steps
+        device, parameters = self.objective.data.device, [p for p in self.model.parameters() if p.requires_grad]
+        generator = torch.default_generator
+        if device.type == "cuda":
+            generator = torch.cuda.default_generators[parameters[0].device.index]
+        for step, windows in list(enumerate(self.batches.of(len(at.epochs))))[at.steps :]:
+            # Dropout follows from the seed and the step, so a continued run equals an unbroken one.
+            rng = np.random.default_rng([self.job.seed, len(at.epochs), step, 1])
+            generator.manual_seed(int(rng.integers(2**62)) + team.rank())
+            self._losses.append(self.objective.step(windows, rng))
+            if plan.clip:
                 torch.nn.utils.clip_grad_norm_(parameters, plan.clip)
-                for group in optimizer.param_groups:
-                    group["lr"] = group["peak"] * schedule(step, plan.epochs * steps, plan.warmup)
-                optimizer.step()
-                bar.update()
-            loss = _mean(
-                torch.stack(losses), data, f"training epoch {epoch + 1}"
-            )  # losses stay on the device until now
-            val_loss = None
-            if held_out:
-                val_loss = _mean(held_out(np.arange(len(held_out.data)))[None], data, f"validating epoch {epoch + 1}")
-            state.save(Epoch(epoch=epoch + 1, loss=loss, val_loss=val_loss, seconds=time.perf_counter() - began))
-            bar.set_postfix(loss=loss, val_loss=val_loss, refresh=False)
-    return state.best
+            share = self.batches.rate_scale * schedule(at.in_stage * steps + step, phase.epochs * steps, plan)
+            for group in optimizer.param_groups:
+                group["lr"] = group["peak"] * share
+            optimizer.step()
+            monitor.bar.update()
+            self._attend(monitor)
+        self._look(monitor)
+        val_loss = self._validate(self.held_out, monitor) if self.held_out else None
+        self._look(monitor)
+        epoch = self.state.end_epoch(val_loss)
+        monitor.bar.set_postfix(loss=epoch.loss, val_loss=val_loss, refresh=False)
+        self._save()
 
+    def _validate(self, objective: Objective, monitor: Monitor) -> float:
+        team.share_buffers(self.model)
+        data, everything = objective.data, np.arange(len(objective.data))
+        wanted = data.has_target(everything)
+        share = data.tensor(shares(wanted, objective.weights))
+        terms = torch.zeros_like(share)
+        size = max(256, 3 * len(self.batches.windows) // self.batches.steps)  # about as long as a training step
+        for windows in np.array_split(everything, math.ceil(len(data) / size)):
+            terms += objective(windows, wanted[windows], share)
+            self._attend(monitor)
+        self._check(team.total(terms), f"in validation after step {self._steps}")
+        values = dict(zip((f"val_loss/{name}" for name in data.layout.task.outputs), terms.tolist(), strict=True))
+        monitor.record(self._steps, values | {"val_loss": sum(values.values())})
+        return float(sum(values.values()))
 
-def _mean(terms: Tensor, data: WindowSet, stage: str) -> float:
-    """The mean loss from (step, output) terms, all of which must be finite."""
-    task = data.layout.task
-    for step, output in (~terms.isfinite()).nonzero()[:1].tolist():
-        raise UserError(
-            f"task {task.name}: the loss of {task.outputs[output]} is not finite at step {step + 1} of {stage}: "
-            "lower train.rates, and pass another --out"
+    def _attend(self, monitor: Monitor) -> None:
+        """Between steps: look at the losses, save, or stop, as the clock or a signal asks of any process."""
+        now = time.perf_counter()
+        due = (now - self._looked > LOOK_SECONDS, now - self._saved > self.options.checkpoint_seconds)
+        look, save, stop = team.anyone(*due, bool(monitor.stop))
+        if look or save or stop:
+            self._look(monitor)
+        if save or stop:
+            self._save()
+        if stop:
+            raise Stopped(f"saved {self.folder} after step {self._steps}", monitor.stop or signal.SIGTERM)
+
+    def _look(self, monitor: Monitor) -> None:
+        losses = []
+        rows = team.total(torch.stack(self._losses)).cpu() if self._losses else torch.empty(0)
+        for step, terms in enumerate(rows, self._steps + 1):
+            self._check(terms, f"at step {step}")
+            losses.append(float(terms.sum()))
+            monitor.record(step, {"loss": losses[-1]})
+        now = time.perf_counter()
+        self.state.advance(losses, now - self._looked)
+        self._losses, self._looked = [], now
+
+    def _check(self, terms: Tensor, when: str) -> None:
+        outputs = self.objective.data.layout.task.outputs
+        if bad := [name for name, finite in zip(outputs, terms.isfinite().tolist(), strict=True) if not finite]:
+            raise self._diverged(f"the loss of {some(bad, 3)} is not finite {when}")
+
+    def _save(self) -> None:
+        def save() -> None:
+            # A finite loss can have an infinite gradient, and the step that it spoils must not replace a good one.
+            largest = torch.nn.utils.get_total_norm(list(self.model.parameters()), math.inf)
+            if not largest.isfinite():
+                raise self._diverged(f"the weights are not finite after step {self._steps}")
+            self.state.save()
+
+        team.once(save)
+        self._saved = time.perf_counter()
+
+    def _diverged(self, what: str) -> UserError:
+        return UserError(
+            f"{self.folder}: {what}. Any earlier checkpoint is kept. Lower the rates, and pass another --name"
         )
-    return float(terms.sum(dim=1).mean())

@@ -10,7 +10,7 @@ from pydantic import NonNegativeInt, PositiveInt, model_validator
 
 from mastprep.dataset import Dataset
 from tokacore.catalogue import Signal, stored_signals
-from tokacore.codecs import Codec
+from tokacore.codecs import DCT3D, Codec, Identity
 from tokacore.errors import UserError, some, unknown
 from tokacore.files import CONFIGS, read_toml, write_text
 from tokacore.layout import Layout
@@ -159,8 +159,8 @@ def _codec(signal: Signal, seconds: float, shipped: dict[str, Size], chosen: dic
         )
     size = chosen.get(signal.name) or shipped.get(signal.name) or Size(box=shape)
     if size.box is None:
-        return Codec(kind="identity", shape=shape, box=shape)
+        return Identity(shape=shape)
     h, w, t = map(min, size.box, shape)  # the shipped sizes are for 5 ms chunks
     if (h, w, t) != size.box and signal.name in chosen:
         raise UserError(f"--codecs: the box {list(size.box)} of {signal.name} must fit in its shape, {list(shape)}")
-    return Codec(kind="dct3d", shape=shape, box=(h, w, t), ranked=size.ranked)
+    return DCT3D(shape=shape, box=(h, w, t), ranked=size.ranked)

@@ -48,8 +48,7 @@ def tuning_summary(results: list[Tuned], goals: Goals) -> str:
     rows = []
     for result in results:
         (task, name), codec = result.key, result.codec
-        shape, box = ("x".join(map(str, sizes)) for sizes in (codec.shape, codec.box))
-        kept = "identity" if codec.kind == "identity" else f"ranked in {box}" if codec.ranked else box
+        shape, kept = "x".join(map(str, codec.shape)), codec.summary
         short = result.energy is not None and result.energy < goals.of(task)[0] - 1e-9
         remark = "no data; unchanged" if result.energy is None else "at budget" if short else ""
         compression = math.prod(codec.shape) / codec.size

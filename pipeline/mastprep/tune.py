@@ -15,7 +15,7 @@ from mastprep.dataset import Dataset, Reader
 from mastprep.sizes import Size, Sizes
 from mastprep.source import Entry
 from tokacore.chunks import shared_starts
-from tokacore.codecs import Codec, slices
+from tokacore.codecs import DCT3D, Codec, slices
 from tokacore.errors import UserError
 from tokacore.layout import Layout
 from tokacore.prepare import Floats, Indices, Timeline
@@ -54,7 +54,7 @@ class Tuned:
     floor: float | None  # the NRMSE of encoding and decoding alone
 
 
-def choose(spectrum: Floats, energy: float, budget: int, *, ranked: bool = False) -> Codec:
+def choose(spectrum: Floats, energy: float, budget: int, *, ranked: bool = False) -> DCT3D:
     """The smallest codec that keeps `energy` of an (H, W, T) spectrum, or else the best one within the budget."""
     h, w, t = map(min, MINIMUM, spectrum.shape)
     if h * w * t > budget:
@@ -67,14 +67,14 @@ def choose(spectrum: Floats, energy: float, budget: int, *, ranked: bool = False
         indices = np.unravel_index(np.sort(order[: max(int(reached) + 1, h * w * t)]), spectrum.shape)
         box = tuple(int(axis.max()) + 1 for axis in indices)
         flat = np.ravel_multi_index(indices, box).tolist() if len(indices[0]) < math.prod(box) else None
-        return Codec.model_validate({"kind": "dct3d", "shape": spectrum.shape, "box": box, "ranked": flat})
+        return DCT3D.model_validate({"shape": spectrum.shape, "box": box, "ranked": flat})
     kept = spectrum.cumsum(0).cumsum(1).cumsum(2)
     sizes = np.indices(spectrum.shape).reshape(3, -1).T + 1
     allowed = (sizes >= (h, w, t)).all(axis=1) & (sizes.prod(axis=1) <= budget)
     sizes, share = sizes[allowed], kept.ravel()[allowed]
     shortfall = np.maximum(energy * kept[-1, -1, -1] - share, 0)
     best = np.lexsort((-share, sizes.prod(axis=1), shortfall))[0]
-    return Codec.model_validate({"kind": "dct3d", "shape": spectrum.shape, "box": sizes[best].tolist()})
+    return DCT3D.model_validate({"shape": spectrum.shape, "box": sizes[best].tolist()})
 
 
 def tune(dataset: Dataset, layouts: list[Layout], goals: Goals, cluster: Cluster) -> tuple[Sizes, list[Tuned]]:
@@ -97,7 +97,7 @@ def tune(dataset: Dataset, layouts: list[Layout], goals: Goals, cluster: Cluster
     for key, spectrum in survey("Spectra", _spectrum):
         spectra[key] = spectra.get(key, 0) + spectrum.astype(float)
     for key, spectrum in spectra.items():
-        if codecs[key].kind == "dct3d":
+        if isinstance(codecs[key], DCT3D):
             codecs[key] = choose(spectrum, *goals.of(key[0]), ranked=goals.ranked)
     floors: dict[Key, list[float]] = {}
     for key, floor in survey("Floors", _floor):
@@ -111,7 +111,7 @@ def tune(dataset: Dataset, layouts: list[Layout], goals: Goals, cluster: Cluster
             results.append(Tuned(key, codec, None, None))
             continue
         results.append(Tuned(key, codec, _explained(codec, spectra[key]), float(np.mean(floors[key]))))
-        if codec.kind == "dct3d":
+        if isinstance(codec, DCT3D):
             task, name = key
             (targets.setdefault(task, {}) if task else tokens)[name] = Size(box=codec.box, ranked=codec.ranked)
     return Sizes(tuned_on=tuple(entry.id for entry in shots), tokens=tokens, targets=targets), results
@@ -141,7 +141,7 @@ def _survey(
 
 
 def _spectrum(codec: Codec, timeline: Timeline, starts: Indices) -> NDArray[Any]:
-    coefficients = Codec.whole(codec.shape).encode(timeline.filled, starts)
+    coefficients = DCT3D.whole(codec.shape).encode_slices(timeline.filled, starts)
     return np.asarray(np.einsum("nk,nk->k", coefficients, coefficients)).reshape(codec.shape)
 
 
@@ -153,11 +153,13 @@ def _floor(codec: Codec, timeline: Timeline, starts: Indices) -> float:
         np.moveaxis(slices(values, starts, codec.shape[2]), 2, 0).reshape(len(starts), -1)
         for values in (timeline.filled, timeline.measured)
     )
-    error = (codec.decode(codec.encode(timeline.filled, starts)).reshape(truth.shape) - truth) * measured
+    error = (codec.decode(codec.encode_slices(timeline.filled, starts)).reshape(truth.shape) - truth) * measured
     return math.sqrt(np.mean(np.einsum("nk,nk->n", error, error) / np.count_nonzero(measured, axis=1)))
 
 
 def _explained(codec: Codec, spectrum: Floats) -> float:
+    if not isinstance(codec, DCT3D) or not spectrum.any():
+        return 1.0
     h, w, t = codec.box
     kept = spectrum[:h, :w, :t].ravel()[list(codec.ranked) if codec.ranked else slice(None)].sum()
-    return float(kept / spectrum.sum()) if spectrum.any() else 1.0
+    return float(kept / spectrum.sum())

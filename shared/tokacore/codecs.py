@@ -1,19 +1,25 @@
 """Codecs turn a chunk or a target of shape (H, W, T) into a vector of K numbers."""
 
+import hashlib
 import math
-from functools import lru_cache
-from typing import Any, Literal, Self
+from abc import abstractmethod
+from functools import cached_property, lru_cache
+from importlib.metadata import entry_points
+from typing import Annotated, Any, Self
 
 import numpy as np
 from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
+from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
+from safetensors.numpy import load, save
 from scipy import fft
 
+from tokacore.errors import unknown
 from tokacore.prepare import Indices
 from tokacore.records import Record
 
 Array = NDArray[np.float32]
-Shape = tuple[int, int, int]
+Shape = tuple[PositiveInt, PositiveInt, PositiveInt]
 
 
 def by_product(n: int, keep: int) -> bool:
@@ -49,41 +55,127 @@ def _transform(values: Array, axis: int, keep: int) -> Array:
 
 
 class Codec(Record):
-    kind: Literal["dct3d", "identity"]
-    shape: Shape
-    box: Shape  # the low-frequency corner that is kept
-    ranked: tuple[int, ...] | None = None  # if given, only these flat indices into the box
+    """A subclass's fields are its options. Values are standardised, with 0 (the mean) in their gaps."""
 
-    @classmethod
-    def whole(cls, shape: Shape) -> Self:
-        return cls(kind="dct3d", shape=shape, box=shape)
+    kind: str
+    shape: Shape
+
+    @property
+    @abstractmethod
+    def size(self) -> int:
+        """K."""
+
+    @abstractmethod
+    def encode(self, chunks: Array) -> Array:
+        """(n, H, W, T) to (n, K)."""
+
+    @abstractmethod
+    def decode(self, tokens: Array) -> Array:
+        """(n, K) to (n, H, W, T)."""
+
+    def encode_slices(self, values: Array, starts: Indices) -> Array:
+        """(len(starts), K) from the slices of an (H, W, samples) timeline. There must be at least one."""
+        return self.encode(np.moveaxis(slices(values, starts, self.shape[2]), 2, 0))
+
+    @property
+    def summary(self) -> str:
+        return self.kind
+
+
+class LearnedCodec(Codec):
+    """A codec that is fitted to training shots before it is used."""
+
+    digest: str = ""  # of `saved`, so that fingerprints tell one fit from another
+    saved: bytes = Field(default=b"", exclude=True, repr=False)  # a safetensors file
+
+    @abstractmethod
+    def fit(self, chunks: Array, measured: NDArray[np.bool_], device: str) -> dict[str, NDArray[Any]]:
+        """The arrays that become `self.learned`. `measured` is False in the gaps of the (n, H, W, T) chunks."""
+
+    @cached_property
+    def learned(self) -> dict[str, NDArray[Any]]:
+        return load(self.saved)
+
+    def fitted(self, chunks: Array, measured: NDArray[np.bool_], device: str) -> Self:
+        arrays = self.fit(chunks, measured, device)
+        return self.restored(save({name: np.array(array, order="C") for name, array in arrays.items()}))
+
+    def restored(self, saved: bytes) -> Self:
+        return self.model_validate(self.model_dump() | {"saved": saved, "digest": hashlib.sha256(saved).hexdigest()})
+
+
+class Identity(Codec):
+    kind: str = "identity"
 
     @property
     def size(self) -> int:
-        """K."""
+        return math.prod(self.shape)
+
+    def encode(self, chunks: Array) -> Array:
+        return chunks.reshape(len(chunks), self.size)
+
+    def decode(self, tokens: Array) -> Array:
+        return tokens.reshape(len(tokens), *self.shape)
+
+
+class DCT3D(Codec):
+    kind: str = "dct3d"
+    box: Shape  # the low-frequency corner that is kept
+    ranked: tuple[int, ...] | None = None  # if given, only these flat indices into the box
+
+    @model_validator(mode="after")
+    def _check_fit(self) -> Self:
+        if any(kept > length for kept, length in zip(self.box, self.shape, strict=True)):
+            raise ValueError(f"the box {list(self.box)} must fit in its shape, {list(self.shape)}")
+        if self.ranked and not 0 <= min(self.ranked) <= max(self.ranked) < math.prod(self.box):
+            raise ValueError("`ranked` must list flat indices into `box`")
+        return self
+
+    @classmethod
+    def whole(cls, shape: Shape) -> Self:
+        return cls(shape=shape, box=shape)
+
+    @property
+    def size(self) -> int:
         return len(self.ranked) if self.ranked else math.prod(self.box)
 
-    def encode(self, values: Array, starts: Indices) -> Array:
-        """(len(starts), K) from the slices of an (H, W, samples) timeline whose gaps are filled."""
-        if not len(starts):
-            return np.empty((0, self.size), np.float32)
-        if self.kind == "identity":
-            cut = slices(values, starts, self.shape[2])
-        else:
-            # The spatial transforms commute with slicing, so they run once however much the slices overlap.
-            first = max(0, starts.min())
-            values = values[..., first : max(first, starts.max() + self.shape[2])]
-            values = _transform(_transform(values, 0, self.box[0]), 1, self.box[1])
-            cut = slices(values, starts - first, self.shape[2])
-            cut = _transform(np.moveaxis(cut, 2, 0), 3, self.box[2]).transpose(1, 2, 0, 3)
-        flat = np.moveaxis(cut, 2, 0).reshape(len(starts), -1)
+    @property
+    def summary(self) -> str:
+        return "ranked in " * bool(self.ranked) + "x".join(map(str, self.box))
+
+    def encode(self, chunks: Array) -> Array:
+        end_to_end = np.moveaxis(chunks, 0, 2).reshape(*self.shape[:2], -1)
+        return self.encode_slices(end_to_end, np.arange(len(chunks)) * self.shape[2])
+
+    def encode_slices(self, values: Array, starts: Indices) -> Array:
+        # The spatial transforms commute with slicing, so they run once however much the slices overlap.
+        first = max(0, starts.min())
+        values = values[..., first : max(first, starts.max() + self.shape[2])]
+        values = _transform(_transform(values, 0, self.box[0]), 1, self.box[1])
+        cut = np.moveaxis(slices(values, starts - first, self.shape[2]), 2, 0)
+        flat = _transform(cut, 3, self.box[2]).reshape(len(starts), -1)
         return flat[:, self.ranked] if self.ranked else flat
 
     def decode(self, tokens: Array) -> Array:
-        """(n, K) to (n, H, W, T)."""
         values = np.zeros((len(tokens), math.prod(self.box)), np.float32)
         values[:, self.ranked or slice(None)] = tokens
-        boxed = values.reshape(len(tokens), *self.box)
-        if self.kind == "identity":
-            return boxed
-        return fft.idctn(boxed, s=self.shape, axes=(1, 2, 3), norm="ortho")
+        return fft.idctn(values.reshape(len(tokens), *self.box), s=self.shape, axes=(1, 2, 3), norm="ortho")
+
+
+def codec_class(kind: str) -> type[Codec]:
+    """One of ours, or one that a package offers in the entry point group `tokakit.codecs`."""
+    ours: dict[str, type[Codec]] = {"dct3d": DCT3D, "identity": Identity}
+    if kind in ours:
+        return ours[kind]
+    offered = entry_points(group="tokakit.codecs")
+    if kind not in offered.names:
+        raise ValueError(f"{unknown('codec', kind, [*ours, *sorted(offered.names)])} (or install its package)")
+    found: type[Codec] = offered[kind].load()
+    return found
+
+
+def _of_its_kind(data: Any) -> Any:
+    return codec_class(str(data.get("kind"))).model_validate(data) if isinstance(data, dict) else data
+
+
+AnyCodec = Annotated[SerializeAsAny[Codec], BeforeValidator(_of_its_kind)]

@@ -25,7 +25,7 @@ class Rows:
 
     def encode(self, table: str, codec: Codec, timeline: Timeline, starts: Indices) -> None:
         """Add a float16 table. A coefficient sums many samples, so it may saturate although no sample is absurd."""
-        tokens = codec.encode(timeline.filled, starts)
+        tokens = codec.encode_slices(timeline.filled, starts) if len(starts) else np.empty((0, codec.size))
         if saturated := np.count_nonzero(np.abs(tokens) > HALF_MAX):
             self.tally["saturated"] += int(saturated)
             tokens = tokens.clip(-HALF_MAX, HALF_MAX)
@@ -77,6 +77,7 @@ def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool) -> Row
         slot[stray], slot[~usable] = OWN - row, ABSENT
         slots.append(slot)
         rows.encode(f"{role}.{name}", layout.tokens[name], shot[name], own)
+        rows.tables[f"{role}.{name}.first_sample"] = own.astype(np.int32)
 
     targets = np.empty((len(kept), len(task.outputs)), np.int32)
     for column, name in enumerate(task.outputs):
@@ -90,8 +91,11 @@ def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool) -> Row
     rows.tables.update(
         window_index=kept.astype(np.int32),
         cut=windows.cuts[kept],
-        start=np.stack([windows.starts[column][kept] for column in task.columns], axis=1).astype(np.int32),
+        start=windows.table(kept),
         slots=np.hstack(slots).astype(np.int32),
         targets=targets,
     )
+    if task.baseline_stride and not test:
+        windows = find_windows(task, layout.protocol, layout.signals, shot, task.baseline_stride, test_filter=True)
+        rows.tables["baseline_start"] = windows.table(np.flatnonzero(windows.has_input & windows.has_target))
     return rows

@@ -8,6 +8,10 @@ class UserError(Exception):
     """Names a cause and a remedy. The commands print it as one line, with no traceback."""
 
 
+class Stopped(Exception):
+    """A signal asked the command to stop, and it has. The arguments are what was saved, and the signal's number."""
+
+
 def unknown(kind: str, name: str, valid: Iterable[str]) -> UserError:
     """The error for a name that is not among `valid`, with the nearest one that is."""
     names = list(valid)

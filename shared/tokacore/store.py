@@ -31,6 +31,7 @@ _DIMS = {
     "window_index": ["window"],
     "cut": ["window"],
     "start": ["window", "column"],
+    "baseline_start": ["baseline_window", "column"],
     "slots": ["window", "slot"],
     "targets": ["window", "output"],
 }
@@ -93,7 +94,7 @@ def _write_table(folder: Path, pieces: Iterable[NDArray[Any]]) -> dict[str, Any]
         "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
         "fill_value": "NaN" if piece.dtype.kind == "f" else 0,
         "codecs": [{"name": "sharding_indexed", "configuration": shard}],
-        "dimension_names": _DIMS.get(folder.name, [f"{folder.name}.row", f"{folder.name}.coefficient"]),
+        "dimension_names": _DIMS.get(folder.name, [f"{folder.name}.row", f"{folder.name}.coefficient"][: piece.ndim]),
         "attributes": {},
     }
     (folder / "zarr.json").write_text(json.dumps(meta))

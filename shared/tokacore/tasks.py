@@ -21,6 +21,7 @@ class Task(Record):
     output_length: float
     delta: float
     train_stride: float
+    baseline_stride: float | None = None
     inputs: tuple[str, ...]
     actuators: tuple[str, ...]
     outputs: tuple[str, ...]

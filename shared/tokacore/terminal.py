@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokacore.errors import UserError
+from tokacore.errors import Stopped, UserError
 
 if TYPE_CHECKING:
     from tqdm import tqdm
@@ -26,6 +26,9 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
     except click.UsageError as error:
         command = (error.ctx or ctx).command_path
         raise click.UsageError(f"{error.format_message()} See `{command} --help`.") from None
+    except Stopped as stop:
+        note(f"Stopped, and {stop.args[0]}. Repeat the command to carry on.")
+        ctx.exit(128 + stop.args[1])
     except (UserError, OSError) as error:
         raise click.ClickException(" ".join(str(error).split())) from None
 

@@ -29,11 +29,21 @@ class Windows:
     has_input: NDArray[np.bool_]
     has_target: NDArray[np.bool_]
 
+    def table(self, windows: Indices) -> NDArray[np.int32]:
+        """(window, column) first samples, in the order of the task's columns."""
+        return np.stack([start[windows] for start in self.starts.values()], axis=1).astype(np.int32)
+
 
 def find_windows(
-    task: Task, protocol: Protocol, signals: Mapping[str, Signal], shot: Mapping[str, Timeline], stride: float | None
+    task: Task,
+    protocol: Protocol,
+    signals: Mapping[str, Signal],
+    shot: Mapping[str, Timeline],
+    stride: float | None,
+    *,
+    test_filter: bool = False,
 ) -> Windows:
-    """The protocol's test windows or, given a `stride`, training windows.
+    """The protocol's test windows or, given a `stride`, training windows, which `test_filter` holds to its rules.
 
     Training cuts are multiples of the stride, whatever the task, so that tasks share chunks. Shots start at arbitrary
     times, so over many shots these cuts meet every phase of the 200 Hz signals, as test cuts do.
@@ -43,7 +53,8 @@ def find_windows(
         cuts = np.arange(first, last, TEST_STRIDE)
     else:
         cuts = np.arange(math.ceil(first / stride), math.ceil(last / stride)) * stride
-    needs = protocol.needs if stride is None else "any"
+    strict = test_filter or stride is None
+    needs = protocol.needs if strict else "any"
     starts, given, targets = {}, [], []
     for role, name in task.columns:
         signal, timeline = signals[name], shot[name]
@@ -53,11 +64,11 @@ def find_windows(
             targets.append(timeline.holds(needs, start, count))
         else:
             start = _locate(protocol, signal, timeline, origin, cuts) - signal.samples(task.input_length)
-            whole_history = stride is None and protocol.sampling == "nearest" and not task.markovian
+            whole_history = strict and protocol.sampling == "nearest" and not task.markovian
             since = np.minimum(start, 0) if whole_history else start
             given.append(timeline.holds(needs, since, start + count - since))
         starts[role, name] = start
-    has_target = np.all(targets, axis=0) if stride is None else np.any(targets, axis=0)
+    has_target = np.all(targets, axis=0) if strict else np.any(targets, axis=0)
     return Windows(cuts, starts, np.any(given, axis=0), has_target)
 
 

@@ -1,0 +1,112 @@
+"""Codecs on the device, in float32. Values are (B, T, H, W): time first, as timelines are stored."""
+
+import math
+from functools import lru_cache
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from tokacore.codecs import DCT3D, Codec, Identity, basis, by_product
+from tokacore.errors import UserError
+from tokatrain.vae import VAE
+
+
+@lru_cache(maxsize=256)
+def _basis(n: int, keep: int, device: torch.device) -> Tensor:
+    return torch.from_numpy(basis(n, keep)).to(device)
+
+
+@lru_cache(maxsize=256)
+def _twiddles(n: int, keep: int, device: torch.device) -> Tensor:
+    """Factors that make the first n samples of an inverse real FFT of length 2n the orthonormal inverse DCT-II."""
+    k = torch.arange(keep, dtype=torch.float64)
+    scale = torch.full_like(k, math.sqrt(2 * n)).index_fill(0, torch.tensor([0]), 2 * math.sqrt(n))
+    return torch.polar(scale, math.pi * k / (2 * n)).to(device, torch.complex64)
+
+
+def _inverse(x: Tensor, n: int) -> Tensor:
+    """Along the last axis."""
+    keep = x.shape[-1]
+    if n == 1:
+        return x
+    if by_product(n, keep):
+        return x.contiguous() @ _basis(n, keep, x.device)  # one product, not a batch of tiny ones
+    samples: Tensor = torch.fft.irfft(x * _twiddles(n, keep, x.device), n=2 * n)
+    return samples[..., :n]
+
+
+class Coder:
+    """Any codec, through its own numpy methods."""
+
+    # For a decoder with a gradient, the mean squared error of coefficients over that of the values they decode to.
+    gain: float | None = None
+
+    def __init__(self, codec: Codec) -> None:
+        self.codec = codec
+
+    def encode(self, values: Tensor) -> Tensor:
+        tokens = self.codec.encode(values.permute(0, 2, 3, 1).contiguous().numpy(force=True))
+        return self._checked("encode", tokens, (len(values), self.codec.size)).to(values.device)
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        values = self.codec.decode(tokens.numpy(force=True))
+        return self._checked("decode", values, (len(tokens), *self.codec.shape)).to(tokens.device).permute(0, 3, 1, 2)
+
+    def _checked(self, method: str, result: object, shape: tuple[int, ...]) -> Tensor:
+        array = np.array(result, np.float32)
+        if array.shape != shape:
+            raise UserError(f"the codec {self.codec.kind} must {method} to shape {shape}, not {array.shape}")
+        return torch.from_numpy(array)
+
+
+class _Identity(Coder):
+    gain = 1.0
+
+    def encode(self, values: Tensor) -> Tensor:
+        return values.permute(0, 2, 3, 1).flatten(1)
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return tokens.reshape(len(tokens), *self.codec.shape).permute(0, 3, 1, 2)
+
+
+class _DCT3D(Coder):
+    def __init__(self, codec: DCT3D, device: torch.device) -> None:
+        super().__init__(codec)
+        self.gain = math.prod(codec.shape) / codec.size  # by Parseval's theorem
+        self._box, self._ranked = codec.box, torch.tensor(codec.ranked, device=device) if codec.ranked else None
+
+    def encode(self, values: Tensor) -> Tensor:
+        """The transform is orthonormal, so the encoder is the decoder's transpose."""
+        with torch.enable_grad():
+            tokens = values.new_zeros(len(values), self.codec.size, requires_grad=True)
+            return torch.autograd.grad(self.decode(tokens), tokens, values)[0]
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        if self._ranked is not None:
+            tokens = tokens.new_zeros(len(tokens), math.prod(self._box)).index_copy(1, self._ranked, tokens)
+        h, w, t = self.codec.shape
+        x = _inverse(tokens.unflatten(1, self._box), t).permute(0, 3, 2, 1)  # (B, T, w, h)
+        return _inverse(_inverse(x, h).transpose(2, 3), w)
+
+
+class _VAE(Coder):
+    gain = 1.0  # latents and standardised values both have about unit variance
+
+    def __init__(self, codec: VAE, device: torch.device) -> None:
+        super().__init__(codec)
+        self._network = codec.trained().to(device)
+
+    def encode(self, values: Tensor) -> Tensor:
+        return self._network.encode(values.permute(0, 2, 3, 1))[0]
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self._network.decode(tokens).permute(0, 3, 1, 2)
+
+
+def coder(codec: Codec, device: torch.device) -> Coder:
+    if type(codec) is DCT3D:
+        return _DCT3D(codec, device)
+    if type(codec) is VAE:
+        return _VAE(codec, device)
+    return _Identity(codec) if type(codec) is Identity else Coder(codec)

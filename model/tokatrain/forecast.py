@@ -1,0 +1,65 @@
+"""How long a plan will take, from timing a few steps of each training."""
+
+import math
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from tokacore.store import Store
+from tokatrain import team
+from tokatrain.data import WindowSet
+from tokatrain.hardware import Splitter
+from tokatrain.objective import Objective
+from tokatrain.plan import Item
+from tokatrain.predictors import trained
+from tokatrain.train import make_optimizer
+
+SHORT_STEPS = 500  # a plan with fewer is over about as soon as it could be timed
+
+
+def forecast(items: list[Item], cache: Path, device: torch.device, *, scoring: bool) -> str:
+    seconds: dict[str, float] = {}
+    for item in items:
+        seconds[item.model] = seconds.get(item.model, 0) + _seconds(item, cache, device, scoring)
+    shares = ", ".join(f"{model} {_duration(value)}" for model, value in seconds.items())
+    return f"Expect about {_duration(sum(seconds.values()))} ({shares}); less if trainings stop early."
+
+
+def _seconds(item: Item, cache: Path, device: torch.device, scoring: bool) -> float:
+    """Timed with the cache's codecs, since the recipe's own are not fitted yet."""
+    run, plan = item.run, item.run.job.train
+    layout = run.job.signals.of(WindowSet(cache, run.stores["train"], device).stored)
+    data = WindowSet(cache, run.stores["train"], device, layout=layout, baseline=not run.job.model)
+    model = run.model_copy(update={"layout": layout}).new_model().to(device)
+    objective, rng = Objective(model, data, plan, training=True), np.random.default_rng(0)
+    optimizer = make_optimizer(model, plan.phases[-1], plan)
+
+    batch = math.ceil(item.windows * plan.epochs / item.steps)
+    piece = rng.choice(len(data), math.ceil(batch / math.ceil(batch / (objective.splitter.most * team.size()))))
+    step = _timed(lambda: objective.step(piece, rng), device) * batch / len(piece) + _timed(optimizer.step, device)
+
+    some = np.arange(min(len(data), batch, Splitter.fitting(data, model, training=False).most))
+    predict = trained(model, plan.precision, device)
+    with torch.no_grad():
+        each = _timed(lambda: predict(data, some), device) / len(some) / team.size()
+    counts = {split: len(Store(cache / path)["cut"]) for split, path in run.stores.items()}
+    validation = counts.get("val", 0) * len(data) / max(1, counts["train"])  # the CNN's are at another stride
+    return step * item.steps + each * (validation * plan.epochs + counts.get("test", 0) * scoring)
+
+
+def _timed(work: Callable[[], object], device: torch.device) -> float:
+    """The second call, since the first pays for reading and for choosing kernels."""
+    for _ in range(2):
+        began = time.perf_counter()
+        work()
+        torch.get_device_module(device).synchronize()
+    return time.perf_counter() - began
+
+
+def _duration(seconds: float) -> str:
+    if seconds < 90:
+        return f"{seconds:.0f} s"
+    return f"{seconds / 60:.0f} min" if seconds < 5400 else f"{seconds / 3600:.1f} h"

@@ -1,0 +1,74 @@
+"""Giving a model other codecs than the cache's, and fitting those that learn."""
+
+import math
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from tokacore.codecs import Codec, LearnedCodec, codec_class
+from tokacore.errors import UserError
+from tokacore.layout import Layout, Use
+from tokacore.records import fingerprint
+from tokacore.terminal import note
+from tokatrain.checkpoint import save_bytes
+from tokatrain.data import Slices, WindowSet
+from tokatrain.job import Codecs, Job, matches
+
+SAMPLE_VALUES = 1 << 28  # in the chunks that one codec is fitted to: 1 GiB
+
+
+def recoded(layout: Layout, codecs: Codecs) -> Layout:
+    """The layout under the recipe's codecs, not yet fitted."""
+    return layout.with_codecs(lambda use, name, stored: _codec(name, stored, getattr(codecs, use)))
+
+
+def _codec(name: str, stored: Codec, rules: dict[str, dict[str, Any]]) -> Codec:
+    options: dict[str, Any] = {}
+    for pattern, more in rules.items():
+        if matches(name, pattern):
+            kind = options.get("kind")
+            options = options | more if kind is None or more.get("kind", kind) == kind else more
+    if not options:
+        return stored
+    if options.setdefault("kind", stored.kind) == stored.kind and "box" not in options:
+        options = stored.model_dump() | options
+    try:
+        codec = codec_class(str(options["kind"]))
+    except ValueError as error:
+        raise UserError(f"the codec of {name}: {error}") from None
+    return codec.parse(options | {"shape": stored.shape}, f"the codec of {name}")
+
+
+def fitted(layout: Layout, job: Job, data: WindowSet, folder: Path) -> Layout:
+    """Fit the layout's codecs to `data`, the training split. `folder` keeps each fit for other models and tasks."""
+
+    def fit(use: Use, name: str, codec: Codec) -> Codec:
+        if not isinstance(codec, LearnedCodec):
+            return codec
+        # Chunks belong to a signal's token store, whatever the task; targets belong to the task.
+        source = data.store.attributes["tokens"][name] if use == "tokens" else data.store.path.name
+        path = folder / f"{name}-{fingerprint(codec, use, source, job.codecs.sample, job.seed)}.safetensors"
+        if not path.exists():
+            note(f"Fitting {codec.kind} to the {use} of {name}: {math.prod(codec.shape):,} values to {codec.size:,}.")
+            has = data.has_target(np.arange(len(data)))
+            slices = (
+                data.chunks(name)
+                if use == "tokens"
+                else data.slices("output", name, np.flatnonzero(has[:, layout.task.outputs.index(name)]))
+            )
+            save_bytes(path, _fit(codec, name, data, slices, job).saved)
+        return codec.restored(path.read_bytes())
+
+    return layout.with_codecs(fit)
+
+
+def _fit(codec: LearnedCodec, name: str, data: WindowSet, slices: Slices, job: Job) -> LearnedCodec:
+    if not len(slices.shot):
+        raise UserError(f"no training shot has {name}, so {codec.kind} cannot be fitted: leave it out in [signals]")
+    most = max(1, min(job.codecs.sample, SAMPLE_VALUES // math.prod(codec.shape)))
+    rows = np.sort(np.random.default_rng(job.seed).permutation(len(slices.shot))[:most])
+    chunks = data.samples(name, Slices(slices.shot[rows], slices.start[rows]), codec.shape[2]).permute(0, 2, 3, 1)
+    values = chunks.contiguous().numpy(force=True)
+    measured = ~np.isnan(values)
+    return codec.fitted(np.nan_to_num(values, copy=False), measured, str(data.device))

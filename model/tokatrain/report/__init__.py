@@ -1,0 +1,1 @@
+"""The papers' tables and figure, from saved scores. Nothing here needs torch."""

@@ -1,0 +1,86 @@
+"""Working as one of the processes that `torchrun` started. Alone, each function does the plain thing."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from datetime import timedelta
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch import distributed as dist
+from torch.nn.parallel import DistributedDataParallel
+
+from tokacore.errors import UserError
+
+T = TypeVar("T")
+
+
+def rank() -> int:
+    return dist.get_rank() if size() > 1 else 0
+
+
+def size() -> int:
+    return dist.get_world_size() if dist.is_available() and dist.is_initialized() else 1
+
+
+@contextmanager
+def joined(device: torch.device) -> Iterator[None]:
+    """Join the others, if there are any. Only the first process speaks."""
+    with ExitStack() as stack:
+        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and dist.is_torchelastic_launched():
+            if device.type == "cuda":
+                torch.cuda.set_device(device)
+            # Flags travel by gloo, so that agreeing never waits for a GPU. The others wait while one fits codecs.
+            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
+            dist.init_process_group(backend, timeout=timedelta(hours=2))
+            stack.callback(dist.destroy_process_group)
+        if rank():
+            silence = stack.enter_context(open(os.devnull, "w"))
+            stack.enter_context(redirect_stdout(silence))
+            stack.enter_context(redirect_stderr(silence))
+        yield
+
+
+def once(work: Callable[[], T]) -> T:
+    """Run `work`, which writes files or decides from them, in the first process. All get its result or its error."""
+    if size() == 1:
+        return work()
+    outcome: list[Any] = [None, None]
+    if not rank():
+        try:
+            outcome[0] = work()
+        except (UserError, OSError) as error:
+            outcome[1] = error
+    dist.broadcast_object_list(outcome, device=torch.device("cpu"))
+    result: T = outcome[0]
+    if outcome[1]:
+        raise outcome[1]
+    return result
+
+
+def total(values: Tensor) -> Tensor:
+    """The sum over the processes, in place."""
+    if size() > 1:
+        dist.all_reduce(values)
+    return values
+
+
+def anyone(*flags: bool) -> list[bool]:
+    """Whether each flag is set in some process."""
+    return [bool(count) for count in total(torch.tensor(flags, dtype=torch.int32)).tolist()]
+
+
+def parallel(model: nn.Module) -> nn.Module:
+    """A wrapper that averages the gradients of the parameters that learn now."""
+    return DistributedDataParallel(model) if size() > 1 else model
+
+
+def exchanging(model: nn.Module, exchange: bool) -> AbstractContextManager[Any]:
+    return model.no_sync() if isinstance(model, DistributedDataParallel) and not exchange else nullcontext()
+
+
+def share_buffers(model: nn.Module) -> None:
+    """Give everyone the first process's batch-norm statistics, which are the ones that get saved."""
+    for buffer in model.buffers() if size() > 1 else ():
+        dist.broadcast(buffer, 0)

@@ -1,0 +1,86 @@
+"""TokaMark's baseline."""
+
+import numpy as np
+import pytest
+import torch
+
+from helpers import BRIEF, CPU, mastprep, nrmse, sets, tokatrain, windows_of
+from tokacore.catalogue import protocols, signals
+from tokacore.chunks import Chunking
+from tokacore.layout import Layout
+from tokacore.tasks import select, tasks
+from tokacore.windows import length
+from tokatrain.cnn import CNN
+from tokatrain.objective import Batches
+from tokatrain.recipe import load_recipe
+
+PARAMETERS = [342_799, 239_362, 256_961, 435_958, 277_126, 294_725, 158_046, 761_685, 336_095]
+PARAMETERS += [1_518_358, 1_571_578, 672_277, 687_509, 4_741_014]
+TASKS = select("group1,group2,group3,group4")
+cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
+
+
+def new_cnn(task, protocol):
+    protocol = protocols()[protocol]
+    return CNN(
+        Layout(
+            task=tasks()[task], protocol=protocol, chunking=Chunking(), signals=signals(protocol), tokens={}, targets={}
+        )
+    )
+
+
+def test_parameter_counts_are_the_published_ones():
+    assert [sum(p.numel() for p in new_cnn(task, "paper").parameters()) for task in TASKS] == PARAMETERS
+
+
+@pytest.mark.parametrize("device", ["cpu", cuda])
+@pytest.mark.parametrize("protocol", ["revised", "paper"])
+def test_every_task_trains_on_a_single_window(protocol, device):
+    for task in TASKS:
+        model = new_cnn(task, protocol).to(device)
+        layout = model.layout
+        outputs = model([torch.randn(1, 1, *model.extents[column], device=device) for column in layout.task.given])
+        for name, output in zip(layout.task.outputs, outputs, strict=True):
+            assert output.shape == (1, length(layout.task, "output", layout.signals[name]), *layout.signals[name].shape)
+        sum(output.square().mean() for output in outputs).backward()
+        assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_a_long_history_is_cut_to_its_last_50_ms(cache):
+    data, windows = windows_of(cache, "4-4", "test"), np.array([0, 100])
+    model = CNN(data.layout)
+    batch = dict(zip(data.layout.task.given, model.read(data, windows), strict=True))
+    for column, samples in {("input", "summary-ip"): 200, ("actuator", "summary-power_nbi"): 600}.items():
+        assert torch.equal(batch[column][:, 0], data.values(*column, windows)[:, -samples:, 0, 0].nan_to_num(0))
+
+
+@pytest.mark.parametrize(("task", "samples"), [("2-1", 20), ("4-4", 100)])
+def test_it_trains_at_its_own_stride_on_windows_that_pass_the_test_filter(cache, task, samples):
+    data = windows_of(cache, task, "train", CPU, baseline=True)
+    windows = np.arange(len(data))
+    assert np.median(np.diff(data.slices("output", "summary-ip", windows).start)) == samples
+    for name in data.layout.task.outputs:
+        assert data.values("output", name, windows).isfinite().flatten(1).any(dim=1).all()
+
+
+def test_a_batch_is_all_the_windows_of_its_shots_unless_it_must_shrink(cache):
+    data = windows_of(cache, "2-2", "train", CPU, baseline=True)
+    for min_steps, mixed in ((1, False), (32, True)):
+        job = load_recipe("default", ("cnn.batch_size=4", f"cnn.min_steps={min_steps}")).job("CNN", "2-2")
+        batches = Batches(data, job).of(epoch=0)
+        assert sorted(np.concatenate(batches)) == list(range(len(data)))
+        shots = [len(set(data.shot[batch])) for batch in batches]
+        assert min(shots) > 4 if mixed else max(shots) == 4 and sum(shots) == len(set(data.shot))
+
+
+def test_it_beats_the_mean_on_held_out_shots(cache, tmp_path):
+    tokatrain("run", "--recipe", "demo", "--models", "CNN", "--tasks", "1-2,3-1", "--cache", cache, "--out", tmp_path)
+    model, mean = nrmse(tmp_path / "demo/CNN"), nrmse(tmp_path / "demo/mean")
+    assert all(model[task] < 0.75 * mean[task] for task in mean), (model, mean)
+
+
+def test_the_whole_experiment_runs_under_the_paper_protocol(few, tmp_path):
+    mastprep("build", "--tasks", "1-3,4-5,pretrain", "--protocol", "paper", "--source", few, "--cache", tmp_path)
+    tokatrain("run", *sets(*BRIEF, "train.epochs=1"), "--cache", tmp_path, "--out", tmp_path / "runs")
+    assert {"task_1-3", "task_4-5"} <= nrmse(tmp_path / "runs/default/CNN").keys()
+    assert "0.2552" in (tmp_path / "runs/default/report/table2.md").read_text()  # the CNN's published score on 1-3
