@@ -35,10 +35,12 @@ def measure(shots: int, folder: Path, train: bool) -> dict[str, float]:
         "`evaluate --model mean`, s": seconds("tokatrain evaluate --model mean --out mean", folder),
     }
     for task in TRAINED if train else ():
-        seconds(f"tokatrain run --tasks {task} --set train.epochs=1 --set train.min_steps=1", folder)
-        epoch = json.loads((folder / f"runs/default/task_{task}/log.jsonl").read_text())
-        windows = len(Store(cache / Manifest.load(cache).tasks[task]["train"])["cut"])
-        figures[f"Training Base on {task}, windows/s"] = windows / epoch["seconds"]
+        options = "--models Scratch,CNN --set train.epochs=1 --set train.min_steps=1"
+        seconds(f"tokatrain train --tasks {task} {options}", folder)
+        store = Store(cache / Manifest.load(cache).tasks[task]["train"])
+        for name, model, table in (("Base", "Scratch", "start"), ("the CNN", "CNN", "baseline_start")):
+            epoch = json.loads((folder / f"runs/default/{model}/task_{task}/log.jsonl").read_text())
+            figures[f"Training {name} on {task}, windows/s"] = len(store[table]) / epoch["seconds"]
     figures["`tune-dct`, with re-encoding, s"] = seconds("mastprep tune-dct --energy 0.999", folder)
     return figures
 

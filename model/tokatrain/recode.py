@@ -50,13 +50,16 @@ def fitted(layout: Layout, job: Job, data: WindowSet, folder: Path) -> Layout:
         source = data.store.attributes["tokens"][name] if use == "tokens" else data.store.path.name
         path = folder / f"{name}-{fingerprint(codec, use, source, job.codecs.sample, job.seed)}.safetensors"
         if not path.exists():
-            note(f"Fitting {codec.kind} to the {use} of {name}: {math.prod(codec.shape):,} values to {codec.size:,}.")
             has = data.has_target(np.arange(len(data)))
             slices = (
                 data.chunks(name)
                 if use == "tokens"
                 else data.slices("output", name, np.flatnonzero(has[:, layout.task.outputs.index(name)]))
             )
+            if not len(slices.shot):
+                note(f"No training shot has {name}, so it keeps the cache's codec.")
+                return (data.stored.tokens if use == "tokens" else data.stored.targets)[name]
+            note(f"Fitting {codec.kind} to the {use} of {name}: {math.prod(codec.shape):,} values to {codec.size:,}.")
             save_bytes(path, _fit(codec, name, data, slices, job).saved)
         return codec.restored(path.read_bytes())
 
@@ -64,8 +67,6 @@ def fitted(layout: Layout, job: Job, data: WindowSet, folder: Path) -> Layout:
 
 
 def _fit(codec: LearnedCodec, name: str, data: WindowSet, slices: Slices, job: Job) -> LearnedCodec:
-    if not len(slices.shot):
-        raise UserError(f"no training shot has {name}, so {codec.kind} cannot be fitted: leave it out in [signals]")
     most = max(1, min(job.codecs.sample, SAMPLE_VALUES // math.prod(codec.shape)))
     rows = np.sort(np.random.default_rng(job.seed).permutation(len(slices.shot))[:most])
     chunks = data.samples(name, Slices(slices.shot[rows], slices.start[rows]), codec.shape[2]).permute(0, 2, 3, 1)
