@@ -10,7 +10,7 @@ from tokacore.chunks import Chunking
 from tokacore.layout import Layout
 from tokacore.tasks import select, tasks
 from tokacore.windows import length
-from tokatrain.cnn import CNN
+from tokatrain.cnn import CNN, InputNorm
 from tokatrain.objective import Batches
 from tokatrain.recipe import load_recipe
 
@@ -44,6 +44,15 @@ def test_every_task_trains_on_a_single_window(protocol, device):
             assert output.shape == (1, length(layout.task, "output", layout.signals[name]), *layout.signals[name].shape)
         sum(output.square().mean() for output in outputs).backward()
         assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+def test_an_inputs_statistics_remember_a_rare_burst():
+    torch.manual_seed(0)
+    norm, batches = InputNorm(1), 1e-3 * torch.randn(200, 4, 1, 50)
+    batches[3, 0, 0, 0] = 300
+    for batch in batches:
+        torch.testing.assert_close(norm(batch), torch.nn.BatchNorm1d(1)(batch))
+    assert norm.eval()(batches).std().item() == pytest.approx(1, abs=0.01)
 
 
 def test_a_long_history_is_cut_to_its_last_50_ms(cache):

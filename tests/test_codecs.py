@@ -7,11 +7,15 @@ import pytest
 import torch
 
 from helpers import BRIEF, CPU, digests, edit_shot, mastprep, nrmse, read_csv, refusal, sets, tokatrain, windows_of
-from tokacore.codecs import Identity
 from tokatrain.coders import coder
 from tokatrain.recipe import load_recipe
 from tokatrain.recode import recoded
 from tokatrain.vae import VAE
+
+OTHER_CODECS = """
+tokens = { summary-ip = "identity", summary-power_nbi = [1, 1, 9], pf_active-coil_current = [7, 1, 3] }
+targets.2-1 = { summary-ip = [1, 1, 7], equilibrium-q95 = [1, 1, 2] }
+"""
 
 
 @pytest.mark.parametrize("network", ["conv", "dense"])
@@ -50,13 +54,12 @@ def test_table3_has_the_papers_latent_sizes(cache):
 def test_encoding_from_timelines_gives_what_a_build_gives(few, tmp_path, split):
     for shot in few.glob("*.zarr"):  # off the shared lattice, so that the task has chunks of its own
         edit_shot(shot, "summary", lambda ds: ds.assign_coords(time=ds.time + 0.00013))
-    for codecs in ("shipped", "identity"):
-        mastprep("build", "--tasks", "2-1", "--source", few, "--codecs", codecs, "--cache", tmp_path / codecs)
-    built = windows_of(tmp_path / "identity", "2-1", split)
-    layout = windows_of(tmp_path / "shipped", "2-1", split).layout.with_codecs(
-        lambda _, __, old: Identity(shape=old.shape)
-    )
-    ours, windows = windows_of(tmp_path / "shipped", "2-1", split, layout=layout), np.arange(len(built))
+    (tmp_path / "other.toml").write_text(OTHER_CODECS)
+    for name, codecs in {"shipped": "shipped", "other": tmp_path / "other.toml"}.items():
+        mastprep("build", "--tasks", "2-1", "--source", few, "--codecs", codecs, "--cache", tmp_path / name)
+    built = windows_of(tmp_path / "other", "2-1", split)
+    layout, windows = built.layout, np.arange(len(built))
+    ours = windows_of(tmp_path / "shipped", "2-1", split, layout=layout)
     assert split == "train" or (built.store["slots"] < -1).any()
 
     def batch(data):
@@ -64,7 +67,7 @@ def test_encoding_from_timelines_gives_what_a_build_gives(few, tmp_path, split):
         tokens = [x[inputs.mask[:, stream.slots]] for x, stream in zip(inputs.tokens, layout.streams, strict=True)]
         return tokens, [target.coefficients for target in data.targets(windows)]
 
-    torch.testing.assert_close(batch(ours), batch(built), atol=0, rtol=0)
+    torch.testing.assert_close(batch(ours), batch(built), atol=0.01, rtol=0.002)  # training timelines are float16
 
 
 def test_vaes_see_only_training_shots(few, tmp_path):

@@ -32,6 +32,11 @@ def torchrun(*args):
     return subprocess.Popen(list(map(str, command)), stdout=subprocess.PIPE, text=True, env=environment)
 
 
+def wait_for(process, path):
+    while process.poll() is None and not path.exists():
+        time.sleep(0.005)
+
+
 def gradients(cache):
     """Of uneven batches, in pieces, whose windows lack various targets; and of a batch too small to share."""
     data, job, found = windows_of(cache, "2-1", "train"), load_recipe("default", EXACT).job("Scratch", "2-1"), {}
@@ -58,9 +63,9 @@ def test_two_processes_have_the_gradient_of_one_on_the_joint_batch(cache, tmp_pa
         torch.testing.assert_close(load_file(tmp_path / str(rank)), expected, atol=1e-5, rtol=1e-3)
 
 
-def test_a_run_speaks_once_scores_each_window_once_and_survives_sigterm(cache, tmp_path):
+def test_a_run_speaks_once_scores_each_window_once_and_survives_signals(cache, tmp_path):
     options = [
-        *sets(*EXACT, "train.epochs=4", "train.min_steps=8"),
+        *sets(*EXACT, "train.epochs=4", "train.min_steps=8", "cnn.epochs=9"),
         "--tasks",
         "2-2",
         "--cache",
@@ -86,9 +91,13 @@ def test_a_run_speaks_once_scores_each_window_once_and_survives_sigterm(cache, t
 
     folder = tmp_path / "stopped/default/CNN/task_2-2"
     with torchrun("-m", "tokatrain", "run", *options, tmp_path / "stopped") as process:
-        while process.poll() is None and not (folder / "log.jsonl").exists():
-            time.sleep(0.005)
+        wait_for(process, folder.parents[1] / "FT-Base/task_2-2/log.jsonl")
         process.send_signal(signal.SIGTERM)
+    assert (folder.parents[1] / "FT-Base/task_2-2/checkpoint.safetensors").exists()
+    with torchrun("-m", "tokatrain", "run", *options, tmp_path / "stopped") as process:
+        wait_for(process, folder / "run.json")
+        process.kill()
+        assert "lower is better" not in process.stdout.read()  # which ends when the workers have
     with torchrun("-m", "tokatrain", "run", *options, tmp_path / "stopped") as process:
         assert process.wait() == 0
     assert digests(tmp_path / "stopped", "**/weights.*") == digests(tmp_path / "two", "**/weights.*")

@@ -43,6 +43,26 @@ def test_later_layers_win_and_within_one_the_more_particular(tmp_path):
     ]
 
 
+def test_the_most_particular_key_wins_in_any_order():
+    keys = ("train.weights.all=2", "train.weights.equilibrium-beta*=3", "train.weights.equilibrium-beta_pol=4")
+    for order in (keys, keys[::-1]):
+        plan = load_recipe("default", order).job("CNN", "1-1").train
+        assert [plan.weight(f"equilibrium-{name}") for name in ("q95", "beta_tor", "beta_pol")] == [2, 3, 4]
+
+
+def test_another_kind_of_codec_drops_the_earlier_options():
+    changes = ("models.VAE-Scratch.codecs.tokens.all.steps=3", "codecs.sample=10")
+    recipe = load_recipe("table3", changes)
+    assert recipe.job("VAE-Scratch", "1-1").codecs.tokens["all"] == {"kind": "vae", "steps": 3}
+    assert recipe.job("Scratch", "1-1") == load_recipe("default").job("Scratch", "1-1")
+    job = load_recipe("table3", ("codecs.tokens.summary-ip=identity",)).job("VAE-Scratch", "1-1")
+    assert job.codecs.tokens["summary-ip"] == {"kind": "identity"}
+
+
+def test_a_setting_need_only_suit_the_models_that_run():
+    assert load_recipe("default", ("model.heads=12",)).job("FT-Base", "1-1").model.heads == 12
+
+
 def test_one_pretraining_serves_every_choice_of_signals_and_codecs():
     table3 = load_recipe("table3", ("signals.inputs=-summary-ip",))
     assert table3.job("VAE-FT-Base", "pretrain") == load_recipe("default").job("FT-Base", "pretrain")

@@ -160,7 +160,13 @@ def test_another_recipe_copies_the_trainings_that_it_shares(cache, tmp_path, mon
     tokatrain("run", "--recipe", "table2", *options, *sets("models.FT-Tiny.model.width=16"))
     tokatrain("run", "--name", "longer", *options, *sets("finetune.epochs=3"))
     assert titles == ["FT-Tiny on pretrain", "FT-Tiny on 1-2", "Scratch on 1-2", "FT-Base on 1-2"]
-    assert digests(tmp_path / "table2/CNN") == digests(tmp_path / "default/CNN")
+    for model in ("CNN", "FT-Base"):
+        assert digests(tmp_path / "table2" / model) == digests(tmp_path / "default" / model)
+
+    for damaged in tmp_path.glob("*/CNN/task_1-2/weights.safetensors"):
+        damaged.write_bytes(b"")
+    tokatrain("run", "--name", "anew", *options)
+    assert titles[4:] == ["CNN on 1-2"]
 
 
 def test_a_dry_run_gives_the_plan_and_a_time_and_writes_nothing(cache, tmp_path):

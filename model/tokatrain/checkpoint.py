@@ -49,6 +49,11 @@ def save_bytes(path: Path, data: bytes) -> None:
         os.fsync(file.fileno())
 
 
+def epochs_done(folder: Path) -> int:
+    log = folder / "log.jsonl"
+    return len(log.read_bytes().splitlines()) if log.exists() else 0
+
+
 class Checkpoint:
     """The position, the best weights and the optimiser's state. Restores the model if the folder has a checkpoint."""
 

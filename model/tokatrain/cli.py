@@ -1,6 +1,5 @@
 """The `tokatrain` command. Each verb imports torch when it runs, so that `--help` is instant."""
 
-from collections.abc import Callable
 from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
@@ -8,28 +7,24 @@ from typing import Any
 import click
 
 from tokacore.errors import UserError
-from tokacore.terminal import FOLDER, Commands, cache_option, note
+from tokacore.terminal import FOLDER, Commands, cache_option, note, together
 
 tasks_option = click.option("--tasks", help="A list such as 1-1,2-3,group4.  [default: all there are]")
 out_option = click.option("--out", type=FOLDER, default="runs", show_default=True, help="Folder of the results.")
 device_option = click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]")
 
 
-def recipe_options(command: Callable[..., None]) -> Callable[..., None]:
-    options = [
-        click.option("--recipe", default="default", show_default=True, metavar="default|table2|table3|demo|FILE"),
-        click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Change the recipe: train.epochs=5."),
-        click.option("--models", help="A list such as FT-Base,FT-Tiny,Scratch,CNN.  [default: the recipe's]"),
-        cache_option,
-        out_option,
-        click.option("--name", help="The run's folder in OUT.  [default: the recipe's name]"),
-        device_option,
-        click.option("--tensorboard", is_flag=True, help="Also log losses for TensorBoard."),
-        click.option("--dry-run", is_flag=True, help="Only print the plan, and how long it should take."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+recipe_options = together(
+    click.option("--recipe", default="default", show_default=True, metavar="default|table2|table3|demo|FILE"),
+    click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Change the recipe: train.epochs=5."),
+    click.option("--models", help="A list such as FT-Base,FT-Tiny,Scratch,CNN.  [default: the recipe's]"),
+    cache_option,
+    out_option,
+    click.option("--name", help="The run's folder in OUT.  [default: the recipe's name]"),
+    device_option,
+    click.option("--tensorboard", is_flag=True, help="Also log losses for TensorBoard."),
+    click.option("--dry-run", is_flag=True, help="Only print the plan, and how long it should take."),
+)
 
 
 @click.group(cls=Commands)
@@ -97,24 +92,29 @@ def report(folders: tuple[Path, ...], out: Path | None) -> None:
     """Write the papers' tables and figure, with intervals and the published scores.
 
     A RUN is the folder of a run, of one of its models, or of an evaluation. Several are compared in one report.
-    Without any, each run in `runs` gets its own.
+    Given a folder of runs, by default `runs`, each gets its own.
     """
     _require("matplotlib")
 
     from tokatrain.report.figure import write_figure
     from tokatrain.report.tables import write_tables
 
-    home = out or Path("runs")
-    if folders:
-        jobs = [(list(folders), out or (folders[0] if len(folders) == 1 else folders[0].parent) / "report")]
+    if not folders and out and _runs_in(out):  # the --out that `run` was given
+        folders, out = (out,), None
+    first, *others = folders or [Path("runs")]
+    if not others and (runs := _runs_in(first)):
+        jobs = [([run], run / "report" if not out else out / run.name if runs[1:] else out) for run in runs]
     else:
-        runs = sorted({scores.parents[2] for scores in home.glob("*/*/task_*/scores.json")})
-        jobs = [([run], run / "report") for run in runs] or [([home], home / "report")]
+        jobs = [([first, *others], out or (first.parent if others else first) / "report")]
     for sources, target in jobs:
         sheet, text = write_tables(sources, target)
         write_figure(sheet, target)
         click.echo(text)
         note(f"Written to {target}: {', '.join(sorted(path.name for path in target.iterdir()))}")
+
+
+def _runs_in(folder: Path) -> list[Path]:
+    return sorted({scores.parents[2] for scores in folder.glob("*/*/task_*/scores.json")})
 
 
 def _experiment(

@@ -36,8 +36,26 @@ class Norm(nn.BatchNorm1d):
         return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias, training)
 
 
+class InputNorm(nn.BatchNorm1d):
+    """Batch norm whose running statistics average all batches, since no weight comes before it to outdate them.
+
+    The last few small batches can miss a heavy tail, such as STFT power's, and their variance would then blow it up.
+    """
+
+    def forward(self, x: Tensor) -> Tensor:
+        assert self.running_mean is not None and self.running_var is not None and self.num_batches_tracked is not None
+        if not self.training or x.numel() == 1:
+            return F.batch_norm(x, self.running_mean, self.running_var, self.weight, self.bias)
+        mean, variance = torch.zeros_like(self.running_mean), torch.zeros_like(self.running_var)
+        y = F.batch_norm(x, mean, variance, self.weight, self.bias, training=True, momentum=1.0)
+        share = 1 / self.num_batches_tracked.add_(1)
+        self.running_mean.lerp_(mean, share)
+        self.running_var.lerp_(variance, share)
+        return y
+
+
 def _encoder(extent: tuple[int, ...]) -> nn.Sequential:
-    dims, layers = len(extent), nn.Sequential(Norm(1))
+    dims, layers = len(extent), nn.Sequential(InputNorm(1))
     for few, many in pairwise(CHANNELS):
         # Pooling commutes with ReLU, which then has less to do.
         layers.extend([_CONV[dims](few, many, 3, 3, 1), _POOL[dims](2, 2, 1), nn.ReLU(), Norm(many)])

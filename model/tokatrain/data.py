@@ -13,7 +13,7 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from tokacore.codecs import Codec
+from tokacore.codecs import Codec, Identity
 from tokacore.encode import HALF_MAX
 from tokacore.errors import UserError
 from tokacore.layout import ABSENT, OWN, PARTIAL, Layout
@@ -126,9 +126,14 @@ class WindowSet:
         """`wanted` is (window, output), False for a target to drop."""
         targets, table = [], np.where(wanted, self.store["targets"][windows][:, self._outputs], ABSENT)
         for name, row in zip(self.layout.task.outputs, table.T, strict=True):
+            codec = self.layout.targets[name]
+            if isinstance(codec, Identity) and codec != self.stored.targets[name]:  # the timeline is the target
+                row = np.where(row == ABSENT, ABSENT, PARTIAL)
             whole, partial = np.flatnonzero(row >= 0), np.flatnonzero(row == PARTIAL)
-            rows = self.store.offsets(f"output.{name}")[self.shot[windows[whole]]] + row[whole]
-            coefficients = self._take(self.store, f"output.{name}", rows, name).float()
+            coefficients = torch.empty(0, codec.size, device=self.device)
+            if len(whole):
+                rows = self.store.offsets(f"output.{name}")[self.shot[windows[whole]]] + row[whole]
+                coefficients = self._take(self.store, f"output.{name}", rows, name).float()
             values = self.values("output", name, windows[partial])
             targets.append(Target(self.tensor(whole), coefficients, self.tensor(partial), values))
         return targets
@@ -151,6 +156,8 @@ class WindowSet:
     def samples(self, name: str, slices: Slices, count: int) -> Tensor:
         """(slice, count, H, W) float32, NaN where unmeasured or outside the shot."""
         store = self._timelines[name]
+        if not len(slices.shot):  # a timeline that is never needed must not take room on the device
+            return torch.empty(0, count, *self.layout.signals[name].shape, device=self.device)
         first, end = store.offsets("values")[slices.shot, None], store.offsets("values")[slices.shot + 1, None]
         rows = first + slices.start[:, None] + np.arange(count)
         values = self._take(store, "values", rows, name).float()

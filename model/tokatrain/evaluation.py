@@ -1,17 +1,19 @@
 """Scoring trained models and reference predictors on a cache, and writing their files."""
 
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from tokacore.cache import Manifest, Split
-from tokacore.codecs import Identity
+from tokacore.catalogue import stored_signals
+from tokacore.codecs import Codec, Identity
 from tokacore.errors import UserError, some
 from tokacore.files import exclusive
+from tokacore.layout import Layout
 from tokacore.records import fingerprint
 from tokacore.store import is_complete
 from tokacore.tasks import select, tasks
@@ -21,7 +23,17 @@ from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter, free_bytes
 from tokatrain.job import Codecs, Subset, chosen
 from tokatrain.predictors import references, trained
-from tokatrain.results import REFERENCES, Listing, Origin, Result, clear_task, task_folder, write_overview, write_task
+from tokatrain.results import (
+    REFERENCES,
+    Listing,
+    Origin,
+    Result,
+    Scores,
+    clear_task,
+    task_folder,
+    write_overview,
+    write_task,
+)
 from tokatrain.runs import Run, finished
 from tokatrain.scores import scorable, score
 from tokatrain.table import Row
@@ -61,94 +73,122 @@ class Evaluator:
     split: Split = "test"
     signals: Subset = field(default_factory=Subset)
     windows: bool = False  # also write each window's scores
+    reuse: bool = False  # keep saved scores that still hold
 
     def evaluate(self, wanted: str | None, model: str, out: Path) -> tuple[str, list[Row]]:
-        """Score a reference predictor on the cache's tasks, or a model on the stores that it recorded."""
-        sources: dict[str, Manifest | Run]
+        """Score a reference on the cache's tasks, or a model on the stores that it recorded. Returns its label too."""
         if model in REFERENCES:
-            manifest, root = Manifest.load(self.cache), None
-            sources = dict.fromkeys(built_tasks(self.cache, manifest, wanted), manifest)
+            label, manifest, at_home = model, Manifest.load(self.cache), False
+            names = built_tasks(self.cache, manifest, wanted)
+            jobs = {name: partial(self.references, name, manifest, {model: out}) for name in names}
         else:
             root = _model_folder(Path(model))
-            sources = dict(self._finished(wanted or "all", root))
-        if not any(chosen(tasks()[name].outputs, self.signals.outputs) for name in sources):
-            raise UserError(f"no task has an output among --outputs: choose from those of {some(sources)}")
-        label = root.resolve().name if root else model
-        at_home = root and out.resolve() == root.resolve() and not self._view
+            label, at_home = root.resolve().name, out.resolve() == root.resolve() and not self._view
+            runs = self._finished(wanted or "all", root)
+            jobs = {name: partial(self.model, run, root, label, out) for name, run in runs.items()}
+        if not any(chosen(tasks()[name].outputs, self.signals.outputs) for name in jobs):
+            raise UserError(f"no task has an output among --outputs: choose from those of {some(jobs)}")
         if not at_home and any(out.glob("task_*/run.json")):
             raise UserError(f"{out} holds a model, whose own scores would be lost: pass another --out")
         with hold(out):
-            rows = [self.score(name, source, {label: out}, root) for name, source in sources.items()]
+            rows = [job() for job in jobs.values()]
             for row in rows:
                 if not row.results:  # an earlier model's files would pass for this one's
                     team.once(partial(clear_task, task_folder(out, row.task)))
         return label, rows
 
-    def score(
-        self, name: str, source: Manifest | Run, outs: dict[str, Path], root: Path | None, reuse: bool = False
-    ) -> Row:
-        """Score the model in `root`, or else each reference in `outs` that applies, and write its files there."""
-        run = source if isinstance(source, Run) else None
-        stores = source.stores if isinstance(source, Run) else source.tasks[name]
-        if self.split not in stores:
-            return Row(name, remark=f"no {self.split} windows")
-        layout = run.restored(task_folder(root, name)).layout if run and root else None
-        stored = WindowSet(self.cache, stores[self.split], self.device).stored
-        kept = self.signals.of(layout or stored)
-        hidden, outputs = stored.tokens.keys() - kept.tokens.keys(), kept.task.outputs
-        room = free_bytes(self.device) // 2
-        data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, hidden=hidden)
-        if not outputs:
-            return Row(name, remark="none of those outputs")
-        if not len(scorable(data, outputs)):
-            return Row(name, remark=f"no {self.split} windows")
-        labels = [label for label in outs if run or label in references(stored.task)]
-        if not labels:
+    def references(self, name: str, manifest: Manifest, outs: dict[str, Path]) -> Row:
+        """Score each reference in `outs` that applies to the task, and write its files there."""
+        if isinstance(data := self._open(manifest.tasks[name], None), str):
+            return Row(name, remark=data)
+        predictors = {label: predict for label, predict in references(data.stored.task).items() if label in outs}
+        if not predictors:
             return Row(name, remark="not every output is an input")
+        origins = {label: self._origin(label, data, manifest) for label in predictors}
 
+        def measure(labels: list[str]) -> dict[str, Scores]:
+            splitter = Splitter.fitting(data, None, training=False)
+            return score(data, {label: predictors[label] for label in labels}, splitter, self._outputs(data))
+
+        return self._row(name, origins, outs, data.layout.targets, measure)
+
+    def model(self, run: Run, root: Path, label: str, out: Path) -> Row:
+        """Score one task of the model in `root`."""
+        name = run.layout.task.name
+        run = run.restored(task_folder(root, name))
+        if isinstance(data := self._open(run.stores, run.layout), str):
+            return Row(name, remark=data)
+        plain = run.model_copy(update={"job": run.job.model_copy(update={"codecs": Codecs()})})
+        lineage = {
+            "run": "" if root.resolve() == out.resolve() else str(root.resolve()),
+            "identity": run.identity,
+            "plain": "" if plain.job == run.job else plain.identity,
+        }
+        origin = self._origin(label, data, run).model_copy(update=lineage)
+
+        def measure(_: list[str]) -> dict[str, Scores]:
+            model = run.model(task_folder(root, name))
+            predictors = {label: trained(model, run.job.train.precision, self.device)}
+            return score(data, predictors, Splitter.fitting(data, model, training=False), self._outputs(data))
+
+        layout = run.layout if run.job.model else run.layout.with_codecs(lambda _, __, old: Identity(shape=old.shape))
+        return self._row(name, {label: origin}, {label: out}, layout.targets, measure)
+
+    def _open(self, stores: dict[Split, str], layout: Layout | None) -> WindowSet | str:
+        """The windows to score, or why there are none."""
+        if self.split in stores:
+            room, shown = free_bytes(self.device) // 2, chosen(stored_signals(), self.signals.inputs)
+            hidden = stored_signals().keys() - shown
+            data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, hidden=hidden)
+            if not self._outputs(data):
+                return "none of those outputs"
+            if len(scorable(data, self._outputs(data))):
+                return data
+        return f"no {self.split} windows"
+
+    def _outputs(self, data: WindowSet) -> list[str]:
+        return chosen(data.layout.task.outputs, self.signals.outputs)
+
+    def _origin(self, label: str, data: WindowSet, source: Manifest | Run) -> Origin:
         caveats = {
             "synthetic data": data.synthetic,
             **dict.fromkeys(source.caveats, True),
             "absurd samples in the targets were left out": data.absurd_targets,
             f"{self.split} shots": self.split != "test",
-            "a subset of the inputs": hidden,
-            "a subset of the outputs": outputs != stored.task.outputs,
+            "a subset of the inputs": len(chosen(data.layout.tokens, self.signals.inputs)) < len(data.stored.tokens),
+            "a subset of the outputs": len(self._outputs(data)) < len(data.stored.targets),
         }
-        origins = {
-            label: Origin(
-                model=label,
-                run=str(root.resolve()) if root and root.resolve() != outs[label].resolve() else "",
-                view=self._view,
-                dataset=source.dataset,
-                store=stores[self.split],
-                protocol=stored.protocol.name,
-                caveats=tuple(caveat for caveat, applies in caveats.items() if applies),
-                **(_lineage(run) if run else {}),
-            )
-            for label in labels
-        }
-        folders = {label: task_folder(outs[label], name) for label in labels}
-        row = Row(name, team.once(lambda: _earlier(folders, origins)) if reuse else {})
-        scores, codecs = {}, data.layout.targets
-        if run and root and not row.results:
-            model = run.model_copy(update={"layout": layout}).model(task_folder(root, name))
-            predictors = dict.fromkeys(labels, trained(model, run.job.train.precision, self.device))
-            scores = score(data, predictors, Splitter.fitting(data, model, training=False), outputs)
-            if not run.job.model:
-                codecs = {name: Identity(shape=codec.shape) for name, codec in codecs.items()}
-        elif todo := {label: references(stored.task)[label] for label in labels if label not in row.results}:
-            scores = score(data, todo, Splitter.fitting(data, None, training=False), outputs)
+        return Origin(
+            model=label,
+            view=self._view,
+            dataset=source.dataset,
+            store=data.store.path.relative_to(self.cache).as_posix(),
+            protocol=data.layout.protocol.name,
+            caveats=tuple(caveat for caveat, applies in caveats.items() if applies),
+        )
+
+    def _row(
+        self,
+        name: str,
+        origins: dict[str, Origin],
+        outs: dict[str, Path],
+        codecs: dict[str, Codec],
+        measure: Callable[[list[str]], dict[str, Scores]],
+    ) -> Row:
+        """Measure whatever has no saved scores, and write its files."""
+        folders = {label: task_folder(outs[label], name) for label in origins}
+        results = team.once(partial(_earlier, folders, origins)) if self.reuse else {}
+        todo = [label for label in origins if label not in results]
+        measured = measure(todo) if todo else {}
 
         def write() -> dict[str, Result]:
-            results = {
-                k: write_task(folders[k], of, origins[k], codecs, windows=self.windows) for k, of in scores.items()
-            }
-            for label in labels:
-                write_overview(outs[label], origins[label])
+            for label, scores in measured.items():
+                results[label] = write_task(folders[label], scores, origins[label], codecs, windows=self.windows)
+            for label, origin in origins.items():
+                write_overview(outs[label], origin)
             return results
 
-        row.results |= team.once(write)
-        return row
+        return Row(name, team.once(write))
 
     @property
     def _view(self) -> str:
@@ -177,12 +217,6 @@ def _model_folder(path: Path) -> Path:
     if others:
         note(f"Scoring {path / first}. For another of its models, pass a folder such as {path / others[0]}.")
     return path / first
-
-
-def _lineage(run: Run) -> dict[str, Any]:
-    plain = run.model_copy(update={"job": run.job.model_copy(update={"codecs": Codecs()})})
-    recoded = bool(run.job.codecs.tokens or run.job.codecs.targets)
-    return {"identity": run.identity, "plain": plain.identity if recoded else ""}
 
 
 def _earlier(folders: dict[str, Path], origins: dict[str, Origin]) -> dict[str, Result]:

@@ -8,7 +8,7 @@ import torch
 from safetensors.torch import save
 
 from tokacore.cache import Manifest
-from tokacore.errors import UserError
+from tokacore.errors import UserError, some
 from tokacore.files import write_text
 from tokacore.terminal import note
 from tokatrain import team, warm
@@ -50,7 +50,7 @@ class Experiment:
 
     def run(self, names: list[str], *, scoring: bool) -> list[Row]:
         """Continue whatever is in the folder."""
-        evaluator, rows = Evaluator(self.cache, self.device), {name: Row(name) for name in names}
+        evaluator, rows = Evaluator(self.cache, self.device, reuse=True), {name: Row(name) for name in names}
         if not team.once(self.folder.exists):  # a refusal then leaves no folder behind
             self._plan(names)
         with hold(self.folder):
@@ -58,17 +58,18 @@ class Experiment:
             team.once(partial(Listing.extend, self.folder, self.recipe.options.models))
             for name in names if scoring else ():
                 outs = {label: self.folder / label for label in REFERENCES}
-                rows[name] = evaluator.score(name, self.manifest, outs, None, reuse=True)
+                rows[name] = evaluator.references(name, self.manifest, outs)
             for item in items:
                 if item.state == "copy":
                     team.once(partial(_copy, item))
                 elif item.pending:
                     self._train(item)
+                team.once(partial(_tidy, item.folder))
                 if item.task == PRETRAIN or not scoring:
                     continue
                 row, root = rows[item.task], item.folder.parent
-                if run := finished(item.folder):
-                    row.results |= evaluator.score(item.task, run, {item.model: root}, root, reuse=True).results
+                if run := team.once(partial(finished, item.folder)):
+                    row.results |= evaluator.model(run, root, item.model, root).results
                 else:
                     row.remark = item.state if row.results else "no usable windows"
             if any(row.results for row in rows.values()):
@@ -82,10 +83,7 @@ class Experiment:
         return items
 
     def _train(self, item: Item) -> None:
-        team.once(partial(self._prepare, item))
-        saved = Run.load(item.folder)
-        assert saved
-        run, room = saved.restored(item.folder), free_bytes(self.device)
+        run, room = team.once(partial(self._prepare, item)), free_bytes(self.device)
         data = open_split(self.cache, run, "train", self.device, int(0.4 * room))
         validation = open_split(self.cache, run, "val", self.device, int(0.1 * room))
         assert data
@@ -96,17 +94,20 @@ class Experiment:
         if item.start and item.state != "continue":
             _warm_start(model, item, item.start)
         trainer = Trainer(item.folder, run.job, model, data, validation, self.recipe.options)
-        team.once(partial(_finish, item.folder, save(trainer.run(f"{item.model} on {item.task}"))))
+        team.once(partial(save_bytes, item.folder / WEIGHTS, save(trainer.run(f"{item.model} on {item.task}"))))
 
-    def _prepare(self, item: Item) -> None:
-        for scratch in item.folder.glob(".*.tmp"):  # what a killed command was writing
-            scratch.unlink()
+    def _prepare(self, item: Item) -> Run:
+        _tidy(item.folder)
         clear_task(item.folder)  # the scores of any weights that were deleted
-        if item.state != "continue" or not Run.load(item.folder):
-            data = open_split(self.cache, item.run, "train", self.device)
-            assert data
-            layout = fitted(item.run.layout, item.run.job, data, self.folder / "codecs")
-            item.run.model_copy(update={"layout": layout}).save(item.folder)
+        if item.state == "continue" and (saved := Run.load(item.folder)):
+            return saved.restored(item.folder)
+        data = open_split(self.cache, item.run, "train", self.device)
+        assert data
+        run = item.run.model_copy(
+            update={"layout": fitted(item.run.layout, item.run.job, data, self.folder / "codecs")}
+        )
+        run.save(item.folder)
+        return run
 
 
 def _warm_start(model: Model, item: Item, start: Path) -> None:
@@ -116,6 +117,9 @@ def _warm_start(model: Model, item: Item, start: Path) -> None:
     outcomes = warm.warm_start(model, source, item.run.job.load)
     team.once(partial(write_text, item.folder / "warm-start.txt", f"From {start}\n{warm.listing(outcomes)}"))
     note(f"{item.model} on {item.task} starts from {start}:\n  {warm.summary(outcomes)}")
+    learning = tuple(block for phase in item.run.job.train.phases for block in phase.rates)
+    if stuck := [part for part, reused, _ in outcomes if not reused and not part.startswith(learning)]:
+        note(f"  afresh and frozen in every stage, so they stay random: {some(stuck, 4)}")
 
 
 def _copy(item: Item) -> None:
@@ -124,9 +128,12 @@ def _copy(item: Item) -> None:
     for file in sorted(item.twin.glob("[!.]*.*"), key=lambda file: file.name == "scores.json"):
         if file.is_file() and file.name not in (WEIGHTS, CHECKPOINT):
             save_bytes(item.folder / file.name, file.read_bytes())
-    _finish(item.folder, (item.twin / WEIGHTS).read_bytes())
+    save_bytes(item.folder / WEIGHTS, (item.twin / WEIGHTS).read_bytes())
 
 
-def _finish(folder: Path, weights: bytes) -> None:
-    save_bytes(folder / WEIGHTS, weights)
-    (folder / CHECKPOINT).unlink(missing_ok=True)
+def _tidy(folder: Path) -> None:
+    """Delete what a killed command was writing, and the checkpoint of a finished training."""
+    for scratch in folder.glob(".*.tmp"):
+        scratch.unlink()
+    if (folder / WEIGHTS).exists():
+        (folder / CHECKPOINT).unlink(missing_ok=True)

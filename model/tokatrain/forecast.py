@@ -12,12 +12,13 @@ from tokacore.store import Store
 from tokatrain import team
 from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter
+from tokatrain.job import Codecs
 from tokatrain.objective import Objective
 from tokatrain.plan import Item
 from tokatrain.predictors import trained
 from tokatrain.train import make_optimizer
 
-SHORT_STEPS = 500  # a plan with fewer is over about as soon as it could be timed
+SHORT_STEPS = 100  # a plan with fewer is over about as soon as it could be timed
 
 
 def forecast(items: list[Item], cache: Path, device: torch.device, *, scoring: bool) -> str:
@@ -25,7 +26,8 @@ def forecast(items: list[Item], cache: Path, device: torch.device, *, scoring: b
     for item in items:
         seconds[item.model] = seconds.get(item.model, 0) + _seconds(item, cache, device, scoring)
     shares = ", ".join(f"{model} {_duration(value)}" for model, value in seconds.items())
-    return f"Expect about {_duration(sum(seconds.values()))} ({shares}); less if trainings stop early."
+    extra = ", and the time to fit codecs" * any(item.run.job.codecs != Codecs() for item in items)
+    return f"Expect about {_duration(sum(seconds.values()))} ({shares}){extra}; less if trainings stop early."
 
 
 def _seconds(item: Item, cache: Path, device: torch.device, scoring: bool) -> float:
@@ -47,7 +49,8 @@ def _seconds(item: Item, cache: Path, device: torch.device, scoring: bool) -> fl
         each = _timed(lambda: predict(data, some), device) / len(some) / team.size()
     counts = {split: len(Store(cache / path)["cut"]) for split, path in run.stores.items()}
     validation = counts.get("val", 0) * len(data) / max(1, counts["train"])  # the CNN's are at another stride
-    return step * item.steps + each * (validation * plan.epochs + counts.get("test", 0) * scoring)
+    epoch = step * item.steps / plan.epochs + each * validation
+    return epoch * (plan.epochs - item.done) + each * counts.get("test", 0) * scoring
 
 
 def _timed(work: Callable[[], object], device: torch.device) -> float:
@@ -55,7 +58,7 @@ def _timed(work: Callable[[], object], device: torch.device) -> float:
     for _ in range(2):
         began = time.perf_counter()
         work()
-        torch.get_device_module(device).synchronize()
+        torch.get_device_module(device).synchronize(device)
     return time.perf_counter() - began
 
 

@@ -1,7 +1,7 @@
 """All that determines one training but its data. `configs/recipes/default.toml` explains the fields."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fnmatch import fnmatchcase
 from itertools import accumulate
 from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, get_args
@@ -52,6 +52,17 @@ def matches(name: str, pattern: str) -> bool:
     return pattern == "all" or fnmatchcase(name, pattern)
 
 
+def matching(name: str, table: Mapping[str, T]) -> list[T]:
+    """The entries that apply to a signal, the most particular last: `all`, patterns by length, then its name."""
+    keys = sorted(table, key=lambda key: (key != "all", key == name, len(key), key))
+    return [table[key] for key in keys if matches(name, key)]
+
+
+def overlaid(options: dict[str, Any], more: dict[str, Any]) -> dict[str, Any]:
+    """A codec's options under later ones. Those of another kind of codec go."""
+    return options | more if more.get("kind", options.get("kind")) == options.get("kind") else more
+
+
 def chosen(names: Iterable[str], words: tuple[str, ...]) -> list[str]:
     minus = [word[1:] for word in words if word.startswith("-")]
     plus = [word for word in words if not word.startswith("-")] or ["all"]
@@ -69,7 +80,7 @@ class Subset(Record):
 
 
 class Codecs(Record):
-    """Codecs that replace the cache's. The options of every pattern that matches a signal apply, in order."""
+    """The options of codecs that replace the cache's, by signal or pattern."""
 
     tokens: dict[Pattern, dict[str, Any]] = {}
     targets: dict[Pattern, dict[str, Any]] = {}
@@ -151,7 +162,7 @@ class Training(Record):
         return phases
 
     def weight(self, output: str) -> float:
-        return [1.0, *(weight for pattern, weight in self.weights.items() if matches(output, pattern))][-1]
+        return [1.0, *matching(output, self.weights)][-1]
 
 
 class Job(Record):

@@ -91,7 +91,8 @@ class Objective:
             try:
                 return accumulate(pieces)
             except torch.OutOfMemoryError:  # an exchange that has begun cannot begin again
-                raise UserError("a GPU ran out of memory: free it, or trade train.batch_size for accumulate") from None
+                remedy = "free it, or halve this regime's batch_size and double its accumulate"
+                raise UserError(f"a GPU ran out of memory on task {self.data.layout.task.name}: {remedy}") from None
 
         if self.model.training != self.training:
             self.model.train(self.training)

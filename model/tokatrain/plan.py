@@ -11,7 +11,7 @@ from tabulate import tabulate
 from tokacore.cache import Manifest, Split
 from tokacore.errors import UserError, some
 from tokacore.store import Store
-from tokatrain.checkpoint import CHECKPOINT
+from tokatrain.checkpoint import CHECKPOINT, epochs_done
 from tokatrain.data import WindowSet
 from tokatrain.job import Job
 from tokatrain.objective import Batches
@@ -33,6 +33,7 @@ class Item:
     windows: int
     steps: int  # at most
     state: State = "train"
+    done: int = 0  # epochs
     twin: Path | None = None  # a folder with the same training, finished by the time that this one is due
 
     @property
@@ -65,10 +66,11 @@ class Planner:
             for item in filter(None, [base, *mine]):
                 self._settle(item, items)
                 items.append(item)
-            if base and names and base.state != "done" and not any(i.pending and i.start == base.folder for i in mine):
+            needed = base and any(item.pending and item.start == base.folder for item in mine)
+            if base and base.pending and names and not needed:
                 base.state = "not needed"
-            elif base and not base.windows and any(item.pending for item in mine):
-                raise UserError(f"{self.cache} has no pretraining windows: train from scratch with --models Scratch")
+            elif base and needed and not base.pending and base.state not in ("done", "copy"):
+                raise UserError(f"pretraining has {base.state}: train from scratch with --models Scratch")
         return items
 
     def _pretraining(self, model: str) -> Item:
@@ -134,7 +136,7 @@ class Planner:
         elif twin := self._twin(item, earlier):
             item.state, item.twin = "copy", twin
         elif (item.folder / CHECKPOINT).exists():
-            item.state = "continue"
+            item.state, item.done = "continue", epochs_done(item.folder)
 
     def _twin(self, item: Item, earlier: list[Item]) -> Path | None:
         """The same training under another model's name, or in another run under the same --out."""
@@ -142,6 +144,7 @@ class Planner:
         for folder in sorted(self.folder.parent.glob(f"*/*/{item.folder.name}")):
             with suppress(UserError, OSError):  # another run's damage is not this one's business
                 if (run := finished(folder)) and run.identity == identity:
+                    run.restored(folder).model(folder)
                     return folder
         return next((other.folder for other in earlier if other.pending and other.run.identity == identity), None)
 

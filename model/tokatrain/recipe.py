@@ -13,7 +13,7 @@ from tokacore.errors import UserError, unknown
 from tokacore.files import CONFIGS, read_toml
 from tokacore.records import Record, merged
 from tokacore.tasks import select
-from tokatrain.job import Architecture, Block, Codecs, Job, Many, Subset, Training
+from tokatrain.job import Architecture, Block, Codecs, Job, Many, Subset, Training, overlaid
 from tokatrain.results import REFERENCES
 
 PRETRAIN = "pretrain"
@@ -67,14 +67,15 @@ class Recipe:
             if task == PRETRAIN:  # one pretrained model serves every choice of signals and codecs
                 general = [table | {"signals": {}, "codecs": {}} for table in general]
             for table in general + [table for names, table in layer["tasks"].items() if task in select(names)]:
-                values = merged(merged(values, dict.fromkeys(REGIMES, table.get("train", {}))), _spelled_out(table))
-        return Settings.parse(values, self.origin)
+                values = _layered(merged(values, dict.fromkeys(REGIMES, table.get("train", {}))), table)
+        return Settings.parse(values, f"{self.origin}, for {model}")
 
     def job(self, model: str, task: str) -> Job:
         of = self.settings(model, task)
         if of.regime == "cnn":
             return Job(seed=of.seed, model=None, signals=of.signals, train=of.cnn)
-        job = Job(seed=of.seed, model=of.model, signals=of.signals, codecs=of.codecs, train=of.scratch)
+        codecs = of.codecs if of.codecs.tokens or of.codecs.targets else Codecs()  # the sample alone changes nothing
+        job = Job(seed=of.seed, model=of.model, signals=of.signals, codecs=codecs, train=of.scratch)
         if task == PRETRAIN:
             linear = of.model.model_copy(update={"adapter_buckets": ()})
             return job.model_copy(update={"model": linear, "train": of.pretrain})
@@ -104,11 +105,16 @@ def load_recipe(choice: str, overrides: tuple[str, ...] = (), options: Table | N
     return recipe
 
 
-def _spelled_out(value: Any, path: tuple[str, ...] = ()) -> Any:
-    """A codec may be given by its kind alone. As a table, it can take options from a later layer."""
-    if isinstance(value, dict):
-        return {key: _spelled_out(inner, (*path, key)) for key, inner in value.items()}
-    return {"kind": value} if isinstance(value, str) and len(path) == 3 and path[0] == "codecs" else value
+def _layered(base: Any, over: Any, path: tuple[str, ...] = ()) -> Any:
+    """`base` with the values of `over`, table by table. A codec may be given by its kind alone."""
+    is_codec = len(path) == 3 and path[0] == "codecs"
+    over = {"kind": over} if is_codec and isinstance(over, str) else over
+    if not isinstance(over, dict):
+        return over
+    base = base if isinstance(base, dict) else {}
+    if is_codec:
+        return overlaid(base, over)
+    return base | {key: _layered(base.get(key), value, (*path, key)) for key, value in over.items()}
 
 
 def _words(names: str) -> list[str]:
@@ -125,12 +131,14 @@ def _check_models(recipe: Recipe) -> None:
     for name in defined:  # they name folders
         if not re.fullmatch(r"[A-Za-z][\w+-]*", name, re.ASCII) or name.lower() in (*REFERENCES, "report", "codecs"):
             raise UserError(f"{recipe.origin}: {name!r} cannot name a model: use a word of your own, such as Wide-2")
+    for name in recipe.options.models:
         recipe.settings(name, "1-1")
 
 
 def _override(text: str) -> Table:
     key, equals, value = text.partition("=")
-    for attempt in (text, f"{key}='''{value}'''") if equals else ():  # the shell eats the quotes of a string
+    key = ".".join(f'"{word}"' for word in re.findall(r"[^.\"']+", key.strip()))  # a shell eats quotes
+    for attempt in (f"{key}={value}", f"{key}='''{value}'''") if equals else ():
         with suppress(tomllib.TOMLDecodeError):
             return tomllib.loads(attempt)
     raise UserError(f"--set {text}: write key=value, as in --set train.epochs=5")

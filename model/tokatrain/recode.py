@@ -1,6 +1,7 @@
 """Giving a model other codecs than the cache's, and fitting those that learn."""
 
 import math
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -13,7 +14,7 @@ from tokacore.records import fingerprint
 from tokacore.terminal import note
 from tokatrain.checkpoint import save_bytes
 from tokatrain.data import Slices, WindowSet
-from tokatrain.job import Codecs, Job, matches
+from tokatrain.job import Codecs, Job, matching, overlaid
 
 SAMPLE_VALUES = 1 << 28  # in the chunks that one codec is fitted to: 1 GiB
 
@@ -24,14 +25,10 @@ def recoded(layout: Layout, codecs: Codecs) -> Layout:
 
 
 def _codec(name: str, stored: Codec, rules: dict[str, dict[str, Any]]) -> Codec:
-    options: dict[str, Any] = {}
-    for pattern, more in rules.items():
-        if matches(name, pattern):
-            kind = options.get("kind")
-            options = options | more if kind is None or more.get("kind", kind) == kind else more
+    options: dict[str, Any] = reduce(overlaid, matching(name, rules), {})
     if not options:
         return stored
-    if options.setdefault("kind", stored.kind) == stored.kind and "box" not in options:
+    if options.setdefault("kind", stored.kind) == stored.kind and "box" not in options:  # a new box drops any ranking
         options = stored.model_dump() | options
     try:
         codec = codec_class(str(options["kind"]))

@@ -12,7 +12,7 @@ from tokacore.errors import UserError
 from tokacore.files import read_versioned, write_text
 from tokacore.layout import Layout
 from tokacore.records import Record, fingerprint
-from tokatrain.checkpoint import save_bytes
+from tokatrain.checkpoint import CHECKPOINT, save_bytes
 from tokatrain.cnn import CNN
 from tokatrain.job import Job
 from tokatrain.mmt import MMT
@@ -55,8 +55,8 @@ class Run(Record):
         return self.model_copy(update={"layout": self.layout.with_codecs(lambda _, __, codec: restore(codec))})
 
     def check(self, folder: Path) -> None:
-        """Refuse a folder that holds anything but this run."""
-        earlier = self.load(folder)
+        """Refuse a folder that holds another run's work."""
+        earlier = self.load(folder) if any((folder / name).exists() for name in (WEIGHTS, CHECKPOINT)) else None
         if earlier and earlier.identity != self.identity:
             what = (
                 "another pretrained model" if earlier.stores == self.stores else "other stores than the cache now has"

@@ -1,6 +1,8 @@
 """Working as one of the processes that `torchrun` started. Alone, each function does the plain thing."""
 
 import os
+import threading
+import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
 from datetime import timedelta
@@ -27,19 +29,28 @@ def size() -> int:
 @contextmanager
 def joined(device: torch.device) -> Iterator[None]:
     """Join the others, if there are any. Only the first process speaks."""
+    if int(os.environ.get("WORLD_SIZE", 1)) == 1 or not dist.is_torchelastic_launched():
+        yield
+        return
+    threading.Thread(target=_die_with, args=[os.getppid()], daemon=True).start()
+    if device.type == "cuda":
+        torch.cuda.set_device(device)
+    # Flags travel by gloo, so that agreeing never waits for a GPU. The others wait while the first fits codecs.
+    dist.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=timedelta(hours=2))
     with ExitStack() as stack:
-        if int(os.environ.get("WORLD_SIZE", 1)) > 1 and dist.is_torchelastic_launched():
-            if device.type == "cuda":
-                torch.cuda.set_device(device)
-            # Flags travel by gloo, so that agreeing never waits for a GPU. The others wait while one fits codecs.
-            backend = "cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo"
-            dist.init_process_group(backend, timeout=timedelta(hours=2))
-            stack.callback(dist.destroy_process_group)
         if rank():
             silence = stack.enter_context(open(os.devnull, "w"))
             stack.enter_context(redirect_stdout(silence))
             stack.enter_context(redirect_stderr(silence))
         yield
+    dist.destroy_process_group()  # not after an error, when it could wait for those who wait for us
+
+
+def _die_with(launcher: int) -> None:
+    """A killed torchrun leaves its workers running, and they would keep the GPUs and the run's lock."""
+    while os.getppid() == launcher:
+        time.sleep(0.2)
+    os._exit(1)
 
 
 def once(work: Callable[[], T]) -> T:

@@ -1,12 +1,11 @@
 """The `mastprep` command. Each verb imports what it needs when it runs, so that `--help` is instant."""
 
-from collections.abc import Callable
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokacore.terminal import FOLDER, Commands, cache_option, note
+from tokacore.terminal import FOLDER, Commands, cache_option, note, together
 
 if TYPE_CHECKING:
     from mastprep.cluster import Cluster
@@ -18,35 +17,31 @@ SECONDS = click.FloatRange(min=1e-4)
 workers_option = click.option("--workers", type=COUNT, help="Processes of the local cluster.  [default: one a core]")
 
 
-def data_options(command: Callable[..., None]) -> Callable[..., None]:
-    """The options of `Settings`, which default to what the cache remembers, and of where the work runs."""
-    options = [
-        click.option("--source", metavar="URL|DIR", help="The shots.  [default: s3://mast/tokamark/v1]"),
-        click.option("--endpoint", metavar="URL", help="The S3 server.  [default: FAIR-MAST's]"),
-        click.option("--protocol", metavar="revised|paper", help="The benchmark's edition.  [default: revised]"),
-        click.option(
-            "--split",
-            metavar="official|temporal|random|FILE",
-            help="[default: the source's split.csv if it has one, else official]",
-        ),
-        click.option("--seed", type=click.IntRange(min=0), help="Seed of the random split.  [default: 0]"),
-        click.option(
-            "--shots", metavar="all|COUNT|LIST|FILE", help="Part of the split: 50, 30400-30450,30471 or all,-30421."
-        ),
-        click.option(
-            "--outliers", metavar="official|none|FILE", help="[default: official with a published split, else none]"
-        ),
-        click.option("--benchmark-files", metavar="DIR", help="Read the published split and outlier files from here."),
-        click.option("--chunk-length", type=SECONDS, metavar="SECONDS", help="[default: 0.005]"),
-        click.option("--chunk-stride", type=SECONDS, metavar="SECONDS", help="[default: the chunk length]"),
-        click.option("--max-chunks", type=COUNT, help="Newest chunks kept for each role.  [default: 50]"),
-        cache_option,
-        workers_option,
-        click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster, which must share our files."),
-    ]
-    for option in reversed(options):
-        command = option(command)
-    return command
+# The options of `Settings`, which default to what the cache remembers, and of where the work runs.
+data_options = together(
+    click.option("--source", metavar="URL|DIR", help="The shots.  [default: s3://mast/tokamark/v1]"),
+    click.option("--endpoint", metavar="URL", help="The S3 server.  [default: FAIR-MAST's]"),
+    click.option("--protocol", metavar="revised|paper", help="The benchmark's edition.  [default: revised]"),
+    click.option(
+        "--split",
+        metavar="official|temporal|random|FILE",
+        help="[default: the source's split.csv if it has one, else official]",
+    ),
+    click.option("--seed", type=click.IntRange(min=0), help="Seed of the random split.  [default: 0]"),
+    click.option(
+        "--shots", metavar="all|COUNT|LIST|FILE", help="Part of the split: 50, 30400-30450,30471 or all,-30421."
+    ),
+    click.option(
+        "--outliers", metavar="official|none|FILE", help="[default: official with a published split, else none]"
+    ),
+    click.option("--benchmark-files", metavar="DIR", help="Read the published split and outlier files from here."),
+    click.option("--chunk-length", type=SECONDS, metavar="SECONDS", help="[default: 0.005]"),
+    click.option("--chunk-stride", type=SECONDS, metavar="SECONDS", help="[default: the chunk length]"),
+    click.option("--max-chunks", type=COUNT, help="Newest chunks kept for each role.  [default: 50]"),
+    cache_option,
+    workers_option,
+    click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster, which must share our files."),
+)
 
 
 @click.group(cls=Commands)

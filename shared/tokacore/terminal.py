@@ -1,8 +1,9 @@
 """What the two commands share at the terminal. Imports stay light, so that `--help` is instant."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import reduce
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -13,8 +14,14 @@ from tokacore.errors import Stopped, UserError
 if TYPE_CHECKING:
     from tqdm import tqdm
 
+Verb = Callable[..., None]
 FOLDER = click.Path(file_okay=False, path_type=Path)
 cache_option = click.option("--cache", type=FOLDER, default="cache", show_default=True, help="Folder of the stores.")
+
+
+def together(*options: Callable[[Verb], Verb]) -> Callable[[Verb], Verb]:
+    """Several options as one decorator."""
+    return lambda verb: reduce(lambda decorated, option: option(decorated), reversed(options), verb)
 
 
 @contextmanager

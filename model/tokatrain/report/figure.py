@@ -38,6 +38,8 @@ def write_figure(sheet: Sheet, out: Path) -> None:
     legend = dict(sorted(zip(names, handles, strict=True), key=lambda entry: entry[0] == "published"))
     figure.legend(legend.values(), legend, loc="outside upper center", ncols=len(legend), frameon=False)
     footer = f"95% paired bootstrap intervals over {len(sheet.shots):,} shots; {sheet.protocol} protocol."
+    if sheet.protocol == "revised" and "published" in legend:
+        footer += " The published CNN is a later design than ours."
     figure.supxlabel(f"{footer}\n{verdict(sheet.origins)}", fontsize="small", wrap=True)
     for name in FIGURES:
         with atomic(out / name) as scratch:

@@ -89,16 +89,17 @@ def table_a1(sheet: Sheet, metric: str) -> Table:
     for task in (line.label for line in sheet.lines(labels) if line.label in line.tasks):
         results = {label: column.results[task] for label, column in sheet.columns.items() if task in column.results}
         scored = [results[label] for label in ("floor", *labels) if label in results]
+        one_codec = len({result.origin.store for result in scored}) == 1  # not so if it was tuned between two models
         for signal in sorted({signal for result in scored for signal in result.signals}):
             output = next(result.signals[signal] for result in scored if signal in result.signals)
             row: dict[str, Cell] = {
                 "Task": task,
                 "Signal": signal,
                 "Shape": "x".join(map(str, output.shape)),
-                "Kept": output.codec,
-                "K": output.size,
-                "Compression": f"{math.prod(output.shape) / output.size:.2f}",
-                "Explained variance": _explained(results, signal),
+                "Kept": output.codec if one_codec else "varies",
+                "K": output.size if one_codec else None,
+                "Compression": f"{math.prod(output.shape) / output.size:.2f}" if one_codec else None,
+                "Explained variance": _explained(results, signal) if one_codec else None,
             }
             for label in labels:
                 row |= _score(sheet, label, Line(signal, (task,), signal), metric)
