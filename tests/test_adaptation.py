@@ -69,6 +69,14 @@ def test_adding_an_output_keeps_the_other_adapters(adapt):
     assert any(R in name for name in new)
 
 
+def test_a_new_adapter_with_a_hidden_layer_starts_at_the_mean(adapt):
+    _, new = adapt(f"signals.outputs={Z}", "model.adapter_buckets=[[64,8]]")
+    assert {name[-8:]: bool(x.any()) for name, x in new.items() if Z in name and "weight" in name} == {
+        "0.weight": True,
+        "2.weight": False,
+    }
+
+
 def test_another_codec_begins_that_signal_afresh_even_at_the_same_size(adapt):
     afresh, _ = adapt(f"codecs.tokens.{FLUX}.box=[5,1,3]", f"codecs.targets.{R}=identity")
     assert afresh == {f"encoder.projections.input:{FLUX}": "another codec", f"adapters.{R}": "another codec"}

@@ -1,6 +1,7 @@
 """Three measured MAST shots, against figures from an independent reading of the benchmark."""
 
 import re
+from pathlib import Path
 from zipfile import ZipFile
 
 import numpy as np
@@ -63,3 +64,16 @@ def test_from_s3_to_finite_scores(data, tmp_path, serve_s3, monkeypatch):
         assert np.isfinite(list(scores.values())).all()
     assert len(re.findall("no (test|usable) windows", table)) == 2
     assert "another archive; another split" in table
+
+
+def test_the_transformer_and_the_cnn_can_memorise_a_shot(data, tmp_path, monkeypatch):
+    recipe = Path(__file__).parents[1] / "benchmarks/overfit.toml"
+    monkeypatch.chdir(tmp_path)
+    Path("one.csv").write_text("shot_id,split\n30421,train\n")
+    mastprep("build", "--tasks", "2-2", "--source", data / "real-shots", "--split", "one.csv")
+    tokatrain("train", "--recipe", recipe, "--models", "Scratch-Tiny,CNN", *sets("train.epochs=150"))
+    scores = []
+    for model in ("floor", "runs/overfit/Scratch-Tiny", "runs/overfit/CNN"):
+        tokatrain("evaluate", "--model", model, "--split", "train", "--out", "scores")
+        scores.append(nrmse(Path("scores"))["task_2-2"])
+    assert max(scores) < 2.5 * scores[0] < 0.1, scores

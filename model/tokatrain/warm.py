@@ -54,6 +54,10 @@ def warm_start(model: MMT, source: MMT, blocks: tuple[Block, ...]) -> list[Outco
             for name, value in ours.items():
                 value.copy_(theirs[name])
             reused, why = True, ""
+        if block == "adapters" and not reused:
+            # On a trained head, a random layer after the hidden one is so wrong that most hidden units would die.
+            for value in list(ours.values())[2:]:
+                value.zero_()
         outcomes.append(Outcome(_without_codec(part), reused, why))
     return outcomes
 
