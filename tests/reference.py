@@ -73,8 +73,10 @@ def encode(values, codec):
     if np.isnan(values).all():
         return None
     filled = np.nan_to_num(values).astype(float)
+    if codec.kind == "identity":
+        return filled.ravel()
     h, w, t = codec.box
-    kept = (filled if codec.kind == "identity" else dctn(filled, norm="ortho"))[:h, :w, :t].ravel()
+    kept = dctn(filled, norm="ortho")[:h, :w, :t].ravel()
     return kept[list(codec.ranked)] if codec.ranked else kept
 
 

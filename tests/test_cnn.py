@@ -52,7 +52,7 @@ def test_an_inputs_statistics_remember_a_rare_burst():
     batches[3, 0, 0, 0] = 300
     for batch in batches:
         torch.testing.assert_close(norm(batch), torch.nn.BatchNorm1d(1)(batch))
-    assert norm.eval()(batches).std().item() == pytest.approx(1, abs=0.01)
+    assert norm.eval()(batches.flatten(0, 1)).std().item() == pytest.approx(1, abs=0.01)
 
 
 def test_a_long_history_is_cut_to_its_last_50_ms(cache):
