@@ -80,6 +80,7 @@ class Trainer:
         generator = torch.default_generator
         if device.type == "cuda":
             generator = torch.cuda.default_generators[parameters[0].device.index]
+        self._looked = time.perf_counter()  # an epoch's seconds leave out the set-up and checkpoint before it
         for step, windows in list(enumerate(self.batches.of(len(at.epochs))))[at.steps :]:
             # Dropout follows from the seed and the step, so a continued run equals an unbroken one.
             rng = np.random.default_rng([self.job.seed, len(at.epochs), step, 1])
