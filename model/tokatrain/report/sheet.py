@@ -1,7 +1,6 @@
 """Saved scores as estimates, with a bootstrap over shots."""
 
 import re
-import warnings
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -109,9 +108,10 @@ class Sheet:
                 return None
             outputs = [results[name].signals[signal] for signal in self._signals(results[name], line)]
             scores = np.mean([output.by_shot[metric] for output in outputs], axis=0)
-            counts = self._counts[:, np.searchsorted(self.shots, list(results[name].shots))]
-            with warnings.catch_warnings(action="ignore", category=RuntimeWarning):
-                draws.append(counts @ scores / counts.sum(axis=1))
+            spread = np.zeros((2, len(self.shots)))  # each shot's score, and whether it has one
+            spread[:, np.searchsorted(self.shots, list(results[name].shots))] = scores, np.ones_like(scores)
+            total, count = spread @ self._counts.T
+            draws.append(total / np.where(count, count, np.nan))
             if len(scores) == 1:  # one shot says nothing about the spread
                 draws[-1][1:] = np.nan
         return np.asarray(np.mean(draws, axis=0))
