@@ -47,6 +47,10 @@ class Column:
     def recoded(self) -> bool:
         return any(result.origin.plain for result in self.results.values())
 
+    @property
+    def has_every_output(self) -> bool:
+        return all(len(result.signals) == len(tasks()[name].outputs) for name, result in self.results.items())
+
 
 class Sheet:
     """Every figure is worked out under the same resamples of the shots, so any difference of two is paired."""

@@ -54,7 +54,8 @@ def _difference(sheet: Sheet, first: str, second: str, line: Line, metric: str) 
 
 def table2(sheet: Sheet, metric: str) -> Table:
     labels = [label for label, column in sheet.columns.items() if not column.recoded]
-    table = Table(f"Table 2: {metric} by task. The best trained model is in bold.", metric, rivals=models(sheet))
+    table = Table(f"Table 2: {metric} by task. The best trained model is in bold.", metric)
+    table.rivals = [label for label in models(sheet) if sheet.columns[label].has_every_output]
     # Published models that were not run here stand at the end, but for the VAE study's.
     others = [name for name in sheet.published if name not in sheet.columns and not name.startswith("VAE")]
     for line in sheet.lines(labels):
