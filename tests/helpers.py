@@ -4,6 +4,7 @@ import csv
 import hashlib
 import re
 
+import pytest
 import torch
 import xarray as xr
 from click.testing import CliRunner
@@ -19,6 +20,8 @@ CPU = torch.device("cpu")
 SMALL = ("model.width=32", "model.heads=2", "model.layers=2", "model.feedforward=64")
 # For `sets`: every training in a second or so.
 BRIEF = (*SMALL, "train.epochs=2", "train.min_steps=3", "train.shots=3", "pretrain.shots=1", "pretrain.epochs=1")
+cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
+devices = pytest.mark.parametrize("device", ["cpu", cuda])
 
 
 def invoke(command, *args):

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 
-from helpers import BRIEF, CPU, mastprep, nrmse, sets, tokatrain, windows_of
+from helpers import BRIEF, CPU, devices, mastprep, nrmse, sets, tokatrain, windows_of
 from tokacore.catalogue import protocols, signals
 from tokacore.chunks import Chunking
 from tokacore.layout import Layout
@@ -17,7 +17,6 @@ from tokatrain.recipe import load_recipe
 PARAMETERS = [342_799, 239_362, 256_961, 435_958, 277_126, 294_725, 158_046, 761_685, 336_095]
 PARAMETERS += [1_518_358, 1_571_578, 672_277, 687_509, 4_741_014]
 TASKS = select("group1,group2,group3,group4")
-cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
 
 
 def new_cnn(task, protocol):
@@ -33,7 +32,7 @@ def test_parameter_counts_are_the_published_ones():
     assert [sum(p.numel() for p in new_cnn(task, "paper").parameters()) for task in TASKS] == PARAMETERS
 
 
-@pytest.mark.parametrize("device", ["cpu", cuda])
+@devices
 @pytest.mark.parametrize("protocol", ["revised", "paper"])
 def test_every_task_trains_on_a_single_window(protocol, device):
     for task in TASKS:

@@ -19,6 +19,10 @@ from tokatrain.objective import Objective
 from tokatrain.train import Trainer
 
 
+def on_one_task(cache, out):
+    return ["--tasks", "1-2", "--cache", cache, "--out", out]
+
+
 def position(folder):
     with safe_open(folder / "checkpoint.safetensors", "pt") as file:
         return json.loads(file.metadata()["position"])
@@ -94,15 +98,7 @@ def test_a_non_finite_loss_names_the_step_and_signal_and_keeps_the_last_good_che
         return step(self, *args)
 
     monkeypatch.setattr(Objective, "step", fifth_diverges)
-    options = [
-        *sets(*BRIEF, f"run.checkpoint_seconds={seconds}"),
-        "--tasks",
-        "1-2",
-        "--cache",
-        cache,
-        "--out",
-        tmp_path,
-    ]
+    options = [*sets(*BRIEF, f"run.checkpoint_seconds={seconds}"), *on_one_task(cache, tmp_path)]
     assert "the loss of equilibrium-lcfs_z is not finite at step 5" in refusal(
         "tokatrain", "run", "--models", "Scratch", *options
     )
@@ -120,7 +116,7 @@ def test_weights_that_a_step_spoiled_are_never_saved(cache, tmp_path, monkeypatc
         return loss
 
     monkeypatch.setattr(Objective, "step", infinite_gradient)
-    options = [*sets(*BRIEF, "run.checkpoint_seconds=1e-6"), "--tasks", "1-2", "--cache", cache, "--out", tmp_path]
+    options = [*sets(*BRIEF, "run.checkpoint_seconds=1e-6"), *on_one_task(cache, tmp_path)]
     assert "weights are not finite after step 1" in refusal("tokatrain", "run", "--models", "Scratch", *options)
     assert not digests(tmp_path, "**/*.safetensors")
 
@@ -143,19 +139,7 @@ def test_each_stage_stops_early_and_the_best_weights_of_all_are_kept(cache, tmp_
 
 
 def test_tensorboard_gets_the_losses_of_the_log(cache, tmp_path):
-    tokatrain(
-        "train",
-        *sets(*BRIEF),
-        "--models",
-        "CNN",
-        "--tensorboard",
-        "--tasks",
-        "1-2",
-        "--cache",
-        cache,
-        "--out",
-        tmp_path,
-    )
+    tokatrain("train", *sets(*BRIEF), "--models", "CNN", "--tensorboard", *on_one_task(cache, tmp_path))
     folder = tmp_path / "default/CNN/task_1-2"
     events = EventAccumulator(str(folder / "tensorboard")).Reload()
     assert [event.step for event in events.Scalars("loss")] == [1, 2, 3, 4, 5, 6]

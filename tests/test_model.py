@@ -7,7 +7,7 @@ import pytest
 import torch
 from torch import nn
 
-from helpers import CPU, SMALL, gradient, windows_of
+from helpers import CPU, SMALL, devices, gradient, windows_of
 from tokacore.codecs import DCT3D, Identity
 from tokatrain.backbone import Backbone, attend, dropout
 from tokatrain.coders import Coder, coder
@@ -21,8 +21,6 @@ from tokatrain.train import schedule
 
 EXACT = (*SMALL, "model.dropout=0", "model.attention_dropout=0", "train.precision=float32")
 JOB = load_recipe("default", EXACT).job("Scratch", "1-1")
-cuda = pytest.param("cuda", marks=pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA"))
-devices = pytest.mark.parametrize("device", ["cpu", cuda])
 
 
 def plan(**changes):

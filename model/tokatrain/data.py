@@ -122,6 +122,11 @@ class WindowSet:
             return np.ones((len(windows), len(self._outputs)), bool)
         return np.asarray(self.store["targets"][windows][:, self._outputs] != ABSENT)
 
+    def having(self, outputs: Collection[str]) -> Index:
+        """The windows that have each of those outputs, as all test windows do."""
+        columns = [self.layout.task.outputs.index(name) for name in outputs]
+        return np.flatnonzero(self.has_target(np.arange(len(self)))[:, columns].all(axis=1))
+
     def targets(self, windows: Index, wanted: Flags | bool = True) -> list[Target]:
         """`wanted` is (window, output), False for a target to drop."""
         targets, table = [], np.where(wanted, self.store["targets"][windows][:, self._outputs], ABSENT)

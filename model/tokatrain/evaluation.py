@@ -35,7 +35,7 @@ from tokatrain.results import (
     write_task,
 )
 from tokatrain.runs import Run, finished
-from tokatrain.scores import scorable, score
+from tokatrain.scores import score
 from tokatrain.table import Row
 
 
@@ -142,7 +142,7 @@ class Evaluator:
             data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, hidden=hidden)
             if not self._outputs(data):
                 return "none of those outputs"
-            if len(scorable(data, self._outputs(data))):
+            if len(data.having(self._outputs(data))):
                 return data
         return f"no {self.split} windows"
 

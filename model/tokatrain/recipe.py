@@ -60,7 +60,7 @@ class Recipe:
 
     def settings(self, model: str, task: str) -> Settings:
         """A later layer wins. Within one, `[tasks]` wins over `[models]` over the rest, and a regime over `[train]`."""
-        values: Table = {"signals": {}, "codecs": {}}
+        values: Table = {}
         for layer in self.layers:
             general = [{key: value for key, value in layer.items() if key not in ("models", "tasks")}]
             general += [table for names, table in layer["models"].items() if model in _words(names)]

@@ -47,12 +47,7 @@ def fitted(layout: Layout, job: Job, data: WindowSet, folder: Path) -> Layout:
         source = data.store.attributes["tokens"][name] if use == "tokens" else data.store.path.name
         path = folder / f"{name}-{fingerprint(codec, use, source, job.codecs.sample, job.seed)}.safetensors"
         if not path.exists():
-            has = data.has_target(np.arange(len(data)))
-            slices = (
-                data.chunks(name)
-                if use == "tokens"
-                else data.slices("output", name, np.flatnonzero(has[:, layout.task.outputs.index(name)]))
-            )
+            slices = data.chunks(name) if use == "tokens" else data.slices("output", name, data.having([name]))
             if not len(slices.shot):
                 note(f"No training shot has {name}, so it keeps the cache's codec.")
                 return (data.stored.tokens if use == "tokens" else data.stored.targets)[name]

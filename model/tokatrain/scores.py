@@ -16,18 +16,12 @@ from tokatrain.predictors import Predictor
 from tokatrain.results import Scores
 
 
-def scorable(data: WindowSet, outputs: Sequence[str]) -> Index:
-    """The windows that have each of those outputs, as all test windows do."""
-    columns = [data.layout.task.outputs.index(name) for name in outputs]
-    return np.flatnonzero(data.has_target(np.arange(len(data)))[:, columns].all(axis=1))
-
-
 @torch.no_grad()
 def score(
     data: WindowSet, predictors: Mapping[str, Predictor], splitter: Splitter, outputs: Sequence[str]
 ) -> dict[str, Scores]:
     """Score every predictor in one pass, so that the truth is gathered once. Each window goes to one process."""
-    task, windows = data.layout.task, scorable(data, outputs)
+    task, windows = data.layout.task, data.having(outputs)
     mine = np.array_split(np.arange(len(windows)), team.size())[team.rank()]
 
     def measure(pieces: list[Index]) -> Tensor:
