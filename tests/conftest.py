@@ -8,8 +8,10 @@ from pathlib import Path
 import pytest
 
 from helpers import mastprep
+from loopback import Archive
 from mastprep.cluster import Cluster
 from mastprep.published import published
+from mastprep.sources import server as asking
 
 os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 
@@ -76,6 +78,21 @@ def few(archive, tmp_path):
         shutil.copytree(path, folder / f"{number}.zarr")
     (folder / "split.csv").write_text("shot_id,split\n1,train\n2,train\n3,val\n4,test\n")
     return folder
+
+
+@pytest.fixture(autouse=True)
+def short_pauses(monkeypatch):
+    """As many askings as ever, but sooner."""
+    for name in ("PAUSES", "DOUBTFUL_PAUSES"):
+        monkeypatch.setattr(asking, name, [pause / 50 for pause in getattr(asking, name)])
+    monkeypatch.setattr(asking, "FIRST_CONTACT", 0.2)
+
+
+@pytest.fixture
+def served(tmp_path):
+    """`tmp_path` over HTTP and S3, with whatever faults a test gives it."""
+    with Archive(tmp_path) as archive:
+        yield archive
 
 
 @pytest.fixture

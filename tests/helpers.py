@@ -9,8 +9,10 @@ import torch
 import xarray as xr
 from click.testing import CliRunner
 from safetensors.torch import load_file
+from threadpoolctl import threadpool_limits
 
 from mastprep.cli import main as mastprep_main
+from mastprep.cluster import Cluster
 from tokacore.cache import Manifest
 from tokatrain.cli import main as tokatrain_main
 from tokatrain.data import WindowSet
@@ -45,12 +47,24 @@ def tokatrain(*args):
 def refusal(command, *args):
     """The one line with which a command fails, apart from any plan and progress bar before it."""
     result = invoke(command, *args)
-    text = re.sub(r"^Plan for .*?\n\n.*?\n\n", "", result.stderr, flags=re.S)
-    lines = [line for line in text.splitlines() if line.strip() and "%|" not in line]
+    text = re.sub(r"^(Plan for .*?\n\n|Shots: ).*?\n\n", "", result.stderr, flags=re.S)
+    lines = [line for line in text.splitlines() if line.strip("\x1b[A ") and "%|" not in line]
     assert result.exit_code != 0, result.output
     assert len(lines) == 1, result.output
     assert lines[0].startswith("Error: ")
     return lines[0]
+
+
+def build(source, cache, tasks="1-2", *options):
+    return mastprep("build", "--tasks", tasks, "--source", source, "--cache", cache, *options)
+
+
+def in_this_process(monkeypatch):
+    def run(self, title, unit, total, jobs, most=0):
+        with threadpool_limits(1):  # as on a worker
+            yield from (job() for _, job in jobs)
+
+    monkeypatch.setattr(Cluster, "run", run)
 
 
 def sets(*overrides):

@@ -1,26 +1,15 @@
 """`mastprep build`: what it reads, what it writes, and what it leaves alone."""
 
-import json
-import shutil
-
 import numpy as np
 import pytest
 import xarray as xr
 
-from helpers import contents, digests, edit_shot, mastprep, refusal, windows_of
+from helpers import build, contents, digests, edit_shot, in_this_process, mastprep, refusal, windows_of
 from mastprep import build as building
-from mastprep.cluster import Cluster, call
+from mastprep.cluster import Cluster
 from mastprep.dataset import Reader
 from tokacore.cache import Manifest
 from tokacore.store import Store
-
-
-def build(source, cache, tasks="1-2", *options):
-    return mastprep("build", "--tasks", tasks, "--source", source, "--cache", cache, *options)
-
-
-def in_this_process(monkeypatch):
-    monkeypatch.setattr(Cluster, "run", lambda self, title, unit, jobs: (call(job) for _, job in jobs))
 
 
 @pytest.mark.parametrize("store", ["train/windows-3-2-*", "test/tokens-soft*lower-*", "val/timeline-equilibrium-psi-*"])
@@ -120,18 +109,6 @@ def test_chunks_that_arrive_after_a_build_are_noticed(few, tmp_path):
     assert contents(tmp_path / "early") == contents(tmp_path / "whole")
 
 
-def test_zips_other_axis_orders_and_permuted_channels_give_the_same_stores(few, tmp_path):
-    build(few, tmp_path / "clean", "1-3")
-    edit_shot(few / "1.zarr", "equilibrium", lambda ds: ds.transpose("time", "major_radius", ...))
-    edit_shot(few / "2.zarr", "summary", lambda ds: ds.expand_dims("shot"))
-    edit_shot(few / "3.zarr", "magnetics", lambda ds: ds.roll(flux_loop_channel=4, roll_coords=True))
-    (few / "4.zarr/equilibrium/.zgroup").unlink()
-    shutil.make_archive(few / "4.zarr", "zip", few, "4.zarr")
-    shutil.rmtree(few / "4.zarr")
-    build(few, tmp_path / "odd", "1-3")
-    assert contents(tmp_path / "odd") == contents(tmp_path / "clean")
-
-
 def test_an_outlier_is_absent(few, tmp_path):
     (tmp_path / "outliers.yaml").write_text("4: [summary-ip]\n1: [equilibrium-lcfs_r]\n")
     build(few, tmp_path, "1-2", "--outliers", tmp_path / "outliers.yaml")
@@ -147,25 +124,3 @@ def test_the_identity_codec_and_chunk_options_reach_the_stores(few, tmp_path):
     tokens = data.inputs(np.array([40])).tokens[data.layout.task.inputs.index("summary-ip")]
     newest = data.values("input", "summary-ip", np.array([40]))[0, -120:].half()
     assert tokens[0].flip(0).ravel().tolist() == newest.ravel().tolist()
-
-
-def _claim_absurd_shape(shot):
-    path = shot / "summary/ip/.zarray"
-    path.write_text(json.dumps(json.loads(path.read_text()) | {"shape": [10**12]}))
-
-
-@pytest.mark.parametrize(
-    ("damage", "message"),
-    [
-        (lambda shot: (shot / "summary/time/0").unlink(), "summary-ip: chunk summary/time/0 is missing"),
-        (lambda shot: (shot / "summary/ip/0").write_bytes(b"x" * 99), "summary-ip: chunk summary/ip/0 is corrupt"),
-        (lambda shot: (shot / ".zgroup").unlink(), "it is not a Zarr 2 group"),
-        (lambda shot: edit_shot(shot, "summary", lambda ds: ds.expand_dims(x=2)), "summary-ip: summary/ip has dim"),
-        (_claim_absurd_shape, "summary/ip claims shape"),
-    ],
-)
-def test_a_faulty_shot_is_named_and_nothing_is_marked_built(few, tmp_path, damage, message):
-    damage(few / "2.zarr")
-    assert f"shot 2: {message}" in refusal("mastprep", "build", "--tasks", "1-2", "--source", few, "--cache", tmp_path)
-    assert not Manifest.load(tmp_path).tasks
-    assert "1 train, 1 val" in mastprep("build", "--tasks", "1-2", "--shots", "all,-2", "--cache", tmp_path)

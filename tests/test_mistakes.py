@@ -1,9 +1,6 @@
 """Each mistake gets one line with its cause and remedy, and harms nothing."""
 
-import pytest
-
 from helpers import digests, mastprep, refusal
-from tokacore.files import exclusive
 
 FILES = {
     "signal.toml": "[tokens]\nsumary-ip = [1, 1, 4]",
@@ -20,8 +17,12 @@ FILES = {
 MISTAKES = {
     "mastprep build --source nowhere": "nowhere is not a folder: pass --source",
     "mastprep build --source cache": "holds no <id>.zarr",
-    "mastprep build --source ftp://127.0.0.1/shots": "or an s3:// URL",
-    "mastprep build --source s3://mast/level2/shots --endpoint http://127.0.0.1:1": "is level2",
+    "mastprep build --source ptth://127.0.0.1/shots": "Protocol not known",
+    "mastprep build --source http://me:secret@127.0.0.1/shots": "must hold no password",
+    "mastprep build --leave-out 1-4": "no shot of",
+    "mastprep build --leave-out bad": "--leave-out is no file, and 'bad' is not a shot number",
+    "mastprep inspect --cache nowhere": "holds nothing yet",
+    "mastprep verify --cache nowhere": "holds nothing to verify",
     "mastprep build --tasks 5-1": "unknown task '5-1': choose from 1-1,",
     "mastprep build --taks all": "--tasks",
     "mastprep --tasks all build": "See `mastprep --help`",
@@ -32,7 +33,7 @@ MISTAKES = {
     "mastprep build --split official --benchmark-files .": "has no TokaMark_data_splits.csv",
     "mastprep build --split temporal --protocol paper": "no temporal split",
     "mastprep build --shots 30421": "the split has no shot 30421",
-    "mastprep build --shots some": "'some' is no file, count",
+    "mastprep build --shots some": "--shots is no file, and 'some' is not a shot number",
     "mastprep build --outliers signal.yaml": "line 1: unknown signal 'ip': did you mean 'summary-ip'?",
     "mastprep build --codecs signal.toml": "unknown signal 'sumary-ip': did you mean 'summary-ip'?",
     "mastprep build --codecs output.toml": "unknown output of task 1-2",
@@ -92,9 +93,3 @@ def test_mistakes(few, tmp_path, monkeypatch, subtests):
             assert message in refusal(*command.split())
     assert digests(tmp_path / "cache") == before
     assert not (tmp_path / "runs").exists()
-
-
-@pytest.mark.parametrize("verb", ["build", "tune-dct"])
-def test_a_second_writer_is_refused(few, tmp_path, verb):
-    with exclusive(tmp_path):
-        assert "another command is writing" in refusal("mastprep", verb, "--source", few, "--cache", tmp_path)

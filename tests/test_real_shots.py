@@ -10,7 +10,7 @@ import pytest
 from helpers import SMALL, mastprep, nrmse, read_csv, sets, tokatrain
 from tokacore.catalogue import protocols, signals
 from tokacore.prepare import stft_power
-from tokacore.shots import Shot, local
+from tokacore.shots import open_shot
 from tokacore.tasks import tasks
 
 
@@ -42,7 +42,8 @@ def test_the_reference_predictors_give_the_expected_scores(data, tmp_path, proto
 )
 def test_the_stft_gives_the_expected_power(data, shot, frames, first, means, value):
     signal = signals(protocols()["revised"])["magnetics-b_field_pol_probe_omv_voltage"]
-    recording = Shot(local(data / f"real-shots/{shot}.zarr.zip"), [signal]).read(signal)
+    with open_shot(data / f"real-shots/{shot}.zarr.zip", ".zarr.zip", [signal]) as opened:
+        recording = opened.read(signal)
     power, time = stft_power(recording.values, recording.time, 512)
     assert power.shape == (3, 256, frames)
     assert time[0] == pytest.approx(first, abs=1e-9)

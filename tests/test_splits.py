@@ -12,7 +12,8 @@ from mastprep import published as publishing
 from mastprep.dataset import open_dataset
 from mastprep.outliers import read_outliers
 from mastprep.settings import Settings
-from mastprep.splits import choose_shots, random_split, read_split
+from mastprep.selection import choose_shots
+from mastprep.splits import random_split, read_split
 from tokacore.errors import UserError
 
 
@@ -63,15 +64,51 @@ def test_shots_are_chosen_by_count_list_range_or_file(tmp_path):
     assert Counter(choose_shots(split, "50").values()) == {"train": 40, "val": 5, "test": 5}
     assert Counter(choose_shots(split, "3").values()) == {"train": 1, "val": 1, "test": 1}
     assert choose_shots(split, "5000") == choose_shots(split, ",".join(map(str, split))) == split
-    assert split.keys() - choose_shots(split, "all,-20007,-20010-20011").keys() == {20007, 20010, 20011}
     assert sorted(choose_shots(split, "20001-20003,20500")) == [20001, 20002, 20003, 20500]
-    (tmp_path / "shots.txt").write_text("shot_id\n20007\n20009  # disrupts\n")
-    assert choose_shots(split, str(tmp_path / "shots.txt")) == {20007: split[20007], 20009: split[20009]}
+    assert len(choose_shots(small := random_split(list(range(100)), 0), "50")) == 50
+    assert list(choose_shots(small, "50,")) == [50]
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        "20007\n\n20009  # disrupts\n",
+        "shot_id\n20007\n20009  # disrupts\n",
+        "\ufeffNote;Shot Number\r\n5 MW;20007\r\n;\r\nsee 20008;20009.0\r\n",
+        ',SHOT\n0,"20007"\n1,"20009"\n',
+        "[20007, 20009]",
+    ],
+)
+def test_shot_files_read_alike_however_they_were_saved(tmp_path, text):
+    (tmp_path / "shots.csv").write_text(text)
+    assert list(choose_shots(dict.fromkeys(range(20_000, 20_010), "train"), str(tmp_path / "shots.csv"))) == [
+        20007,
+        20009,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("20007\nlast\n", "line 2: 'last' is not a shot"),
+        ("shot\n20,007\n", "one shot a line"),
+        ("\n", "leaves no shot"),
+    ],
+)
+def test_an_ambiguous_shot_file_is_refused(tmp_path, text, message):
+    (tmp_path / "shots.csv").write_text(text)
+    with pytest.raises(UserError, match=message):
+        choose_shots({20007: "train"}, str(tmp_path / "shots.csv"))
 
 
 def test_an_outlier_list_loses_no_repeated_shot(tmp_path):
     (tmp_path / "list.yaml").write_text("7:\n- summary-ip\n'8': summary-ip\n7: [equilibrium-q95]\n9: []\n")
     assert read_outliers(tmp_path / "list.yaml") == {"summary-ip": {7, 8}, "equilibrium-q95": {7}}
+
+
+def opened(settings, cache):
+    with open_dataset(settings, cache) as dataset:
+        return dataset
 
 
 @pytest.fixture
@@ -95,16 +132,16 @@ def official(data, tmp_path):
 def test_the_official_split_and_outliers_follow_the_protocol(official, tmp_path, protocol, outlier):
     rows, files = official
     settings = Settings(source=str(tmp_path / "shots"), protocol=protocol, benchmark_files=str(files))
-    dataset = open_dataset(settings, tmp_path / "cache")
+    dataset = opened(settings, tmp_path / "cache")
     found = {entry.id: split for split, entries in dataset.shots.items() for entry in entries}
     assert found == {int(row["shot_id"]): row[protocol] for row in rows if row[protocol] != "excluded"}
     assert outlier in dataset.reader.outliers
     assert dataset.caveats == ()
-    subset = open_dataset(settings.model_copy(update={"shots": "50"}), tmp_path / "cache")
+    subset = opened(settings.model_copy(update={"shots": "50"}), tmp_path / "cache")
     assert 21719 in [entry.id for entry in subset.shots["train"]]
     assert subset.caveats == (f"a subset (50 of {len(found):,} shots)",)
     (tmp_path / "shots/21719.zarr").rmdir()
-    assert "another archive" in open_dataset(settings, tmp_path / "cache").caveats
+    assert "another archive" in opened(settings, tmp_path / "cache").caveats
 
 
 def test_published_files_are_checked_and_downloaded_once(official, tmp_path, monkeypatch):

@@ -1,6 +1,6 @@
 """Scoring trained models and reference predictors on a cache, and writing their files."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import ExitStack
 from dataclasses import dataclass, field
 from functools import partial
@@ -13,9 +13,10 @@ from tokacore.catalogue import stored_signals
 from tokacore.codecs import Codec, Identity
 from tokacore.errors import UserError, some
 from tokacore.files import exclusive
+from tokacore.integrity import damage, with_sources
 from tokacore.layout import Layout
 from tokacore.records import fingerprint
-from tokacore.store import is_complete
+from tokacore.store import Store, is_complete
 from tokacore.tasks import select, tasks
 from tokacore.terminal import note
 from tokatrain import team
@@ -44,6 +45,16 @@ def hold(folder: Path) -> ExitStack:
     stack = ExitStack()
     team.once(lambda: stack.enter_context(exclusive(folder)))
     return stack
+
+
+def check_stores(cache: Path, windows: Iterable[str], out: Path) -> None:
+    """Refuse an altered store before any work. `out` remembers large ones, so that each is read for this only once."""
+
+    def check() -> None:
+        for fault in damage([Store(cache / path) for path in with_sources(cache, windows)], out / ".checked.json"):
+            raise fault
+
+    team.once(check)
 
 
 def built_tasks(cache: Path, manifest: Manifest, wanted: str | None, usual: str = "all") -> list[str]:
@@ -81,15 +92,18 @@ class Evaluator:
             label, manifest, at_home = model, Manifest.load(self.cache), False
             names = built_tasks(self.cache, manifest, wanted)
             jobs = {name: partial(self.references, name, manifest, {model: out}) for name in names}
+            stores = [manifest.tasks[name] for name in names]
         else:
             root = _model_folder(Path(model))
             label, at_home = root.resolve().name, out.resolve() == root.resolve() and not self._view
             runs = self._finished(wanted or "all", root)
             jobs = {name: partial(self.model, run, root, label, out) for name, run in runs.items()}
+            stores = [run.stores for run in runs.values()]
         if not any(chosen(tasks()[name].outputs, self.signals.outputs) for name in jobs):
             raise UserError(f"no task has an output among --outputs: choose from those of {some(jobs)}")
         if not at_home and any(out.glob("task_*/run.json")):
             raise UserError(f"{out} holds a model, whose own scores would be lost: pass another --out")
+        check_stores(self.cache, [own[self.split] for own in stores if self.split in own], out)
         with hold(out):
             rows = [job() for job in jobs.values()]
             for row in rows:
@@ -152,6 +166,7 @@ class Evaluator:
     def _origin(self, label: str, data: WindowSet, source: Manifest | Run) -> Origin:
         caveats = {
             "synthetic data": data.synthetic,
+            "level2 data": data.store.attributes["tally"].get("level2"),
             **dict.fromkeys(source.caveats, True),
             "absurd samples in the targets were left out": data.absurd_targets,
             f"{self.split} shots": self.split != "test",

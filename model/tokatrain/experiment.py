@@ -13,7 +13,7 @@ from tokacore.files import write_text
 from tokacore.terminal import note
 from tokatrain import team, warm
 from tokatrain.checkpoint import CHECKPOINT, save_bytes
-from tokatrain.evaluation import Evaluator, hold
+from tokatrain.evaluation import Evaluator, check_stores, hold
 from tokatrain.forecast import SHORT_STEPS, forecast
 from tokatrain.hardware import free_bytes
 from tokatrain.mmt import MMT
@@ -51,8 +51,10 @@ class Experiment:
     def run(self, names: list[str], *, scoring: bool) -> list[Row]:
         """Continue whatever is in the folder."""
         evaluator, rows = Evaluator(self.cache, self.device, reuse=True), {name: Row(name) for name in names}
-        if not team.once(self.folder.exists):  # a refusal then leaves no folder behind
-            self._plan(names)
+        # Planned once before the lock, so that a refusal leaves no folder behind.
+        used = [item.run.stores for item in self._plan(names) if item.pending or item.task != PRETRAIN]
+        stores = {path for own in used for split, path in own.items() if scoring or split != "test"}
+        check_stores(self.cache, stores, self.folder.parent)
         with hold(self.folder):
             items = self.announce(names, scoring=scoring)
             team.once(partial(Listing.extend, self.folder, self.recipe.options.models))

@@ -1,78 +1,134 @@
 """Building whatever stores the requested tasks lack."""
 
-from collections import Counter
-from dataclasses import dataclass
+import shutil
+from collections.abc import Callable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
 
 from mastprep.cluster import Cluster
-from mastprep.dataset import Dataset, FaultyShot
-from mastprep.parts import groups, join_parts, part_file, write_parts
+from mastprep.dataset import Dataset
+from mastprep.estimate import JOINED_SHARE, Estimate, estimate
+from mastprep.failures import settle
+from mastprep.parts import Ledger, join_parts, sweep, write_parts
 from mastprep.plan import Planner, StorePlan
 from mastprep.sizes import Codecs
-from tokacore.cache import Manifest, Split
+from mastprep.sources.base import Entry, FaultyShot, Want
+from tokacore.cache import Manifest
 from tokacore.errors import UserError
-from tokacore.files import write_text
 from tokacore.store import is_complete
 from tokacore.tasks import tasks
 
-
-@dataclass(frozen=True)
-class Built:
-    manifest: Manifest
-    requested: dict[str, dict[Split, list[StorePlan]]]
-    new: list[StorePlan]
-    bytes_read: int
+# Shots in a job, which holds their rows in memory. A test shot has several times as many.
+GROUP = {"train": 16, "val": 16, "test": 4}
 
 
-def remember(cache: Path, dataset: Dataset) -> None:
-    """Give a new cache its settings before long work, lest a command after a failure turn to the default source."""
-    if not Manifest.load(cache).dataset:
-        Manifest(settings=dataset.settings.model_dump()).save(cache)
+@dataclass
+class _Group:
+    """Shots that lack the same stores."""
+
+    stores: list[StorePlan]
+    waiting: int = 0
+    arrived: list[Entry] = field(default_factory=list)
 
 
-def build(cache: Path, dataset: Dataset, names: list[str], cluster: Cluster) -> Built:
-    """The manifest changes last, so a failed build leaves the cache as usable as it was."""
-    codecs, planner = Codecs.of(dataset, cache, dataset.settings.codecs), Planner(dataset)
-    requested = {name: planner.stores(codecs.layout(tasks()[name])) for name in names}
-    needed = {store.path: store for plan in requested.values() for stores in plan.values() for store in stores}
-    new = [store for path, store in needed.items() if not is_complete(cache / path)]
-    remember(cache, dataset)
-    tally = _write(cache, dataset, new, cluster)
+class Build:
+    """Planning writes nothing, and `run` changes the manifest last, so a failure leaves the cache usable."""
 
-    # List every task that is whole under these settings, whichever command built it.
-    whole = {}
-    for name, task in tasks().items():
-        try:
-            plan = requested[name] if name in requested else planner.stores(codecs.layout(task))
-        except UserError:  # the chunk options do not suit this other task
-            continue
-        if plan and all(is_complete(cache / store.path) for stores in plan.values() for store in stores):
-            whole[name] = {split: stores[-1].path for split, stores in plan.items()}
-    manifest = Manifest(
-        settings=dataset.settings.model_dump(), dataset=planner.dataset, caveats=dataset.caveats, tasks=whole
-    )
-    manifest.save(cache)
-    return Built(manifest, requested, new, tally["bytes_read"])
+    def __init__(self, cache: Path, dataset: Dataset, names: list[str]) -> None:
+        self.cache, self.dataset, self.bytes_read = cache, dataset, 0
+        self._codecs, self._planner = Codecs.of(dataset, cache, dataset.settings.codecs), Planner(dataset)
+        self.requested = {name: self._planner.stores(self._codecs.layout(tasks()[name])) for name in names}
+        self._needed = {s.path: s for plan in self.requested.values() for stores in plan.values() for s in stores}
+        self.new = [store for path, store in self._needed.items() if not is_complete(cache / path)]
+        self._wants: list[Want] = []
+        self._group: dict[int, _Group] = {}  # of each shot that is still to be encoded
+        self._sizes: list[tuple[StorePlan, int, int]] = []
+        self._plan()
 
+    def _plan(self) -> None:
+        ledger = Ledger(self.cache, self._planner.keys)
+        for split, entries in reversed(self.dataset.shots.items()):  # test shots take longest, so they go first
+            stores = [store for store in self.new if store.split == split]
+            lacks: dict[Entry, list[int]] = {entry: [] for entry in entries}
+            for number, store in enumerate(stores):
+                done = ledger.places(store)
+                pending = [entry for entry in entries if entry.id not in done]
+                self._sizes.append((store, len(pending), len(entries)))
+                for entry in pending:
+                    lacks[entry].append(number)
+            size = min(GROUP[split], 1 + len(entries) // 16)  # smaller on a small split, to keep workers busy
+            filling: dict[tuple[int, ...], _Group] = {}
+            for entry, numbers in lacks.items():
+                if numbers:
+                    if not (group := filling.get(tuple(numbers))) or group.waiting == size:
+                        group = filling[tuple(numbers)] = _Group([stores[number] for number in numbers])
+                    group.waiting += 1
+                    self._group[entry.id] = group
+                    self._wants.append(self.dataset.want(entry, {name for s in group.stores for name in s.signals}))
 
-def _write(cache: Path, dataset: Dataset, stores: list[StorePlan], cluster: Cluster) -> Counter[str]:
-    grouped = {split: groups(split, entries) for split, entries in dataset.shots.items()}
-    jobs = []
-    reader = dataset.reader.among(cluster.size) if stores else dataset.reader
-    for split in reversed(grouped):  # test shots take longest, so they go first
-        for group in grouped[split]:
-            if todo := [s for s in stores if s.split == split and not part_file(cache, s, group).exists()]:
-                jobs.append((len(group), partial(write_parts, cache, reader, group, todo)))
-    tally: Counter[str] = Counter()
-    failures = []
-    for outcome in cluster.run("Encoding", "shot", jobs):
-        tally += outcome.tally
-        failures += outcome.failures
-    log = cache / "failed-shots.txt"
-    if failures:
-        write_text(log, "\n".join(sorted(failures)) + "\n")
-        raise FaultyShot(min(failures) + (f"; {log} lists {len(failures) - 1} more" if len(failures) > 1 else ""))
-    log.unlink(missing_ok=True)
-    list(cluster.run("Joining", "store", [(1, partial(join_parts, cache, s, grouped[s.split])) for s in stores]))
-    return tally
+    def estimate(self) -> Estimate:
+        return estimate(self.cache, self.dataset.source, self._wants, self._sizes)
+
+    def run(self, cluster: Cluster) -> Manifest:
+        sweep(self.cache)
+        self._encode(cluster)
+        self._join(cluster)
+        sweep(self.cache)
+
+        # List every task that is whole under these settings, whichever command built it.
+        whole = {}
+        for name, task in tasks().items():
+            try:
+                plan = self.requested.get(name) or self._planner.stores(self._codecs.layout(task))
+            except UserError:  # the chunk options do not suit this other task
+                continue
+            if plan and all(is_complete(self.cache / store.path) for stores in plan.values() for store in stores):
+                whole[name] = {split: stores[-1].path for split, stores in plan.items()}
+        settings, caveats = self.dataset.settings.model_dump(mode="json"), self.dataset.caveats
+        manifest = Manifest(settings=settings, dataset=self._planner.dataset, caveats=caveats, tasks=whole)
+        manifest.save(self.cache)
+        return manifest
+
+    def _encode(self, cluster: Cluster) -> None:
+        """A group goes to a worker as soon as its shots are on disk, while the others are still being fetched."""
+        failures: list[FaultyShot] = []
+
+        def jobs() -> Iterator[tuple[int, Callable[[], tuple[int, list[FaultyShot]]]]]:
+            for entry, error in arrivals:
+                group = self._group[entry.id]
+                group.waiting -= 1
+                if error:
+                    failures.append(error)
+                else:
+                    group.arrived.append(entry)
+                if group.arrived and not group.waiting:
+                    shots = [(e, self._planner.keys[e.id]) for e in sorted(group.arrived, key=lambda e: e.id)]
+                    yield len(shots), partial(write_parts, self.cache, self.dataset.reader, shots, group.stores)
+
+        with closing(self.dataset.source.pull(self._wants)) as arrivals:
+            for size, faults in cluster.run("Encoding", "shot", len(self._wants), jobs()):
+                self.bytes_read += size
+                failures += faults
+        settle(self.cache, failures)
+
+    def _join(self, cluster: Cluster) -> None:
+        ledger = Ledger(self.cache, self._planner.keys)
+        shots = {split: [entry.id for entry in entries] for split, entries in self.dataset.shots.items()}
+        spent = {split: {*shots[split], *self.dataset.left_out[split]} for split in shots}
+        for store in self._needed.values():
+            if is_complete(self.cache / store.path):  # a command was killed before it could delete the parts
+                ledger.discard(store, spent[store.split])
+            else:
+                shutil.rmtree(self.cache / store.path, ignore_errors=True)  # what an interrupted deletion left
+
+        # A store's parts are deleted once it is whole, so only a share of all the bytes may be under way.
+        weights = [round(store.rate * len(shots[store.split])) for store in self.new]
+        jobs = (
+            (weight, partial(join_parts, self.cache, store, ledger.runs(store, shots[store.split])))
+            for weight, store in zip(weights, self.new, strict=True)
+        )
+        joined = cluster.run("Joining", "", sum(weights), jobs, most=JOINED_SHARE * sum(weights))
+        for _, store in zip(joined, self.new, strict=True):
+            ledger.discard(store, spent[store.split])

@@ -1,25 +1,33 @@
 """The `mastprep` command. Each verb imports what it needs when it runs, so that `--help` is instant."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import click
 
-from tokacore.terminal import FOLDER, Commands, cache_option, note, together
+from tokacore.errors import UserError
+from tokacore.terminal import FOLDER, Commands, cache_option, note, readable, together
 
 if TYPE_CHECKING:
+    from mastprep.build import Build
     from mastprep.cluster import Cluster
     from mastprep.dataset import Dataset
+    from mastprep.estimate import Estimate
 
 COUNT = click.IntRange(min=1)
 SHARE = click.FloatRange(0, 1, min_open=True)
 SECONDS = click.FloatRange(min=1e-4)
 workers_option = click.option("--workers", type=COUNT, help="Processes of the local cluster.  [default: one a core]")
+tasks_option = click.option(
+    "--tasks", "wanted", default="all", show_default=True, help="`all`, or a list: 1-1,2-3,group4,pretrain."
+)
+dry_run_option = click.option("--dry-run", is_flag=True, help="Only print the expected requests, download and disk.")
 
-
-# The options of `Settings`, which default to what the cache remembers, and of where the work runs.
+# Most of these are fields of `Settings`, and default to what the cache remembers.
 data_options = together(
-    click.option("--source", metavar="URL|DIR", help="The shots.  [default: s3://mast/tokamark/v1]"),
+    click.option("--source", metavar="URL|DIR|TAR", help="The shots.  [default: s3://mast/tokamark/v1]"),
     click.option("--endpoint", metavar="URL", help="The S3 server.  [default: FAIR-MAST's]"),
     click.option("--protocol", metavar="revised|paper", help="The benchmark's edition.  [default: revised]"),
     click.option(
@@ -28,17 +36,22 @@ data_options = together(
         help="[default: the source's split.csv if it has one, else official]",
     ),
     click.option("--seed", type=click.IntRange(min=0), help="Seed of the random split.  [default: 0]"),
-    click.option(
-        "--shots", metavar="all|COUNT|LIST|FILE", help="Part of the split: 50, 30400-30450,30471 or all,-30421."
-    ),
+    click.option("--shots", metavar="all|COUNT|LIST|FILE", help="Part of the split: 50, or 30400-30450,30471."),
+    click.option("--leave-out", metavar="none|LIST|FILE", help="Corrupt shots to go without, beside any earlier ones."),
     click.option(
         "--outliers", metavar="official|none|FILE", help="[default: official with a published split, else none]"
     ),
     click.option("--benchmark-files", metavar="DIR", help="Read the published split and outlier files from here."),
+    cache_option,
+    click.option(
+        "--patience", type=SECONDS, default=180, show_default=True, metavar="SECONDS", help="With a failing server."
+    ),
+    click.option("--ignore-disk", is_flag=True, help="Start even if the disk looks too small."),
+)
+encoding_options = together(
     click.option("--chunk-length", type=SECONDS, metavar="SECONDS", help="[default: 0.005]"),
     click.option("--chunk-stride", type=SECONDS, metavar="SECONDS", help="[default: the chunk length]"),
     click.option("--max-chunks", type=COUNT, help="Newest chunks kept for each role.  [default: 50]"),
-    cache_option,
     workers_option,
     click.option("--scheduler", metavar="ADDRESS", help="Use this Dask cluster, which must share our files."),
 )
@@ -51,21 +64,47 @@ def main() -> None:
 
 
 @main.command()
-@click.option("--tasks", "wanted", default="all", show_default=True, help="`all`, or a list: 1-1,2-3,group4,pretrain.")
-@click.option("--codecs", metavar="tuned|shipped|identity|FILE", help="[default: shipped until the cache is tuned]")
+@tasks_option
 @data_options
-def build(wanted: str, cache: Path, workers: int | None, scheduler: str | None, **options: Any) -> None:
-    """Window, chunk, filter and encode shots. What is already built is reused.
-
-    The cache remembers every option but --tasks, --workers and --scheduler.
-    """
-    from mastprep.cluster import Cluster
-    from tokacore.files import exclusive
+@click.option("--recheck", is_flag=True, help="Ask again for the objects that the server said it lacks.")
+@dry_run_option
+def fetch(wanted: str, cache: Path, ignore_disk: bool, recheck: bool, dry_run: bool, **options: Any) -> None:
+    """Copy what the tasks need into the cache's mirror, after which `build` works offline."""
+    from mastprep import fetch as fetching
+    from mastprep.estimate import estimate
+    from mastprep.summary import fetch_summary
     from tokacore.tasks import select
 
     names, cache = select(wanted), cache.resolve()
-    with exclusive(cache), Cluster(workers, scheduler) as cluster:
-        _build(cache, _dataset(cache, options), names, cluster)
+    with _dataset(cache, options) as dataset:
+        wants = fetching.wants_of(dataset, names)
+        if _begin(cache, dataset, estimate(cache, dataset.source, wants, []), ignore_disk, dry_run):
+            fetching.fetch(cache, dataset, wants, recheck=recheck)
+            click.echo(f"{fetch_summary(dataset) or 'Nothing had to be fetched.'} {len(wants):,} shots are ready.")
+            click.echo(f"Next, with or without a network: mastprep build --tasks {wanted}")
+
+
+@main.command()
+@tasks_option
+@click.option("--codecs", metavar="tuned|shipped|identity|FILE", help="[default: shipped until the cache is tuned]")
+@data_options
+@encoding_options
+@dry_run_option
+def build(wanted: str, cache: Path, ignore_disk: bool, dry_run: bool, **options: Any) -> None:
+    """Fetch, window, chunk, filter and encode shots. What is already done is reused.
+
+    The cache remembers the options that say which shots to use and how to encode them.
+    """
+    from mastprep.build import Build
+    from mastprep.cluster import Cluster
+    from tokacore.tasks import select
+
+    names, cache = select(wanted), cache.resolve()
+    cluster = Cluster(options.pop("workers"), options.pop("scheduler"), cache)
+    with _dataset(cache, options) as dataset, cluster:
+        job = Build(cache, dataset, names)
+        if _begin(cache, dataset, job.estimate(), ignore_disk, dry_run):
+            _build(job, cluster)
 
 
 @main.command("tune-dct")
@@ -78,35 +117,84 @@ def build(wanted: str, cache: Path, workers: int | None, scheduler: str | None, 
 @click.option("--ranked", is_flag=True, help="Keep the strongest coefficients in place of a box.")
 @click.option("--tasks", "wanted", help="[default: those built, else all]")
 @data_options
-def tune_dct(wanted: str | None, cache: Path, workers: int | None, scheduler: str | None, **options: Any) -> None:
+@encoding_options
+def tune_dct(wanted: str | None, cache: Path, ignore_disk: bool, **options: Any) -> None:
     """Size each signal's DCT on training shots, and re-encode the built tasks."""
     from dataclasses import replace
 
-    from mastprep.build import remember
+    from mastprep.build import Build
     from mastprep.cluster import Cluster
+    from mastprep.estimate import estimate
     from mastprep.sizes import Codecs, tuned_file
     from mastprep.summary import tuning_summary
-    from mastprep.tune import Goals, tune
+    from mastprep.tune import Goals, Tuning
     from tokacore.cache import Manifest
-    from tokacore.files import exclusive
     from tokacore.tasks import select, tasks
 
     given = {key: options.pop(key) for key in Goals.model_fields}
     goals = Goals.parse({key: value for key, value in given.items() if value is not None}, "options")
     cache = cache.resolve()
-    with exclusive(cache), Cluster(workers, scheduler) as cluster:
+    cluster = Cluster(options.pop("workers"), options.pop("scheduler"), cache)
+    with _dataset(cache, options) as dataset, cluster:
         built = list(Manifest.load(cache).tasks)
         names = select(wanted) if wanted else built or list(tasks())
-        dataset = _dataset(cache, options)
         codecs = Codecs.to_tune(dataset, cache)
-        layouts = [codecs.layout(tasks()[name]) for name in names]
-        remember(cache, dataset)
-        sizes, results = tune(dataset, layouts, goals, cluster)
+        tuning = Tuning(dataset, [codecs.layout(tasks()[name]) for name in names], goals)
+        _begin(cache, dataset, estimate(cache, dataset.source, tuning.wants, []), ignore_disk)
+        sizes, results = tuning.run(cache, cluster)
         path = tuned_file(dataset, cache)
         codecs.chosen.under(sizes).save(path)
         click.echo(f"{tuning_summary(results, goals)}\n\nTuned on {len(sizes.tuned_on)} training shots; see {path}.\n")
         dataset = replace(dataset, settings=dataset.settings.model_copy(update={"codecs": "tuned"}))
-        _build(cache, dataset, built, cluster)
+        job = Build(cache, dataset, built)
+        _begin(cache, dataset, job.estimate(), ignore_disk)
+        _build(job, cluster)
+
+
+@main.command()
+@cache_option
+@click.option("--json", "as_json", is_flag=True, help="For programs; this has each target's codec too.")
+def inspect(cache: Path, as_json: bool) -> None:
+    """Show a cache's shots, windows, signals, codecs and sizes."""
+    import json
+
+    from mastprep.inventory import describe, inventory
+
+    held = inventory(cache)
+    click.echo(json.dumps(held, indent=2) if as_json else describe(held))
+
+
+@main.command()
+@cache_option
+@click.option("--repair", is_flag=True, help="Delete what is damaged, so that `build` makes or fetches it again.")
+def verify(cache: Path, repair: bool) -> None:
+    """Check every store and the mirror by checksum and, on the official split, compare with the published figures."""
+    from mastprep import verify as checks
+    from mastprep.clean import delete
+    from tokacore.files import exclusive
+
+    (stores, faults), (copies, more) = checks.damaged_stores(cache), checks.damaged_copies(cache)
+    if not stores and not copies:
+        raise UserError(f"{cache} holds nothing to verify: run `mastprep build`, or pass another --cache")
+    faults |= more
+    for path, problem in faults.items():
+        click.echo(f"{path}: {problem}")
+    if faults and not repair:
+        raise UserError(f"{len(faults):,} damaged: run `mastprep verify --repair`, then `mastprep build` again")
+    if faults:
+        with exclusive(cache, wait=True):
+            for path in faults:
+                delete(path)
+        click.echo(f"Deleted {len(faults):,}. Repeat `mastprep build` to replace them.")
+        return
+    click.echo(f"All {stores:,} stores{f' and {copies:,} mirrored shots' * bool(copies)} match their checksums.")
+    if isinstance(found := checks.comparisons(cache), str):
+        click.echo(f"Not compared with the published figures: {found}.")
+        return
+    click.echo(f"\n{checks.comparison_table(found)}\n")
+    if off := sum(not one.agrees for one in found):
+        raise UserError(f"{off} of {len(found)} figures are not as published: check the source and the outlier list")
+    click.echo(f"All {len(found)} figures agree with the published ones.")
 
 
 @main.command()
@@ -129,10 +217,7 @@ def synth(folder: Path, shots: int, seed: int, workers: int | None) -> None:
 @click.option("--yes", is_flag=True, help="Do not ask first.")
 def clean(cache: Path, yes: bool) -> None:
     """Delete the stores that earlier settings and tunings left. The mirror stays."""
-    import shutil
-
-    from mastprep.clean import disk_bytes, unused
-    from mastprep.summary import readable
+    from mastprep.clean import delete, disk_bytes, unused
     from tokacore.files import exclusive
 
     with exclusive(cache):
@@ -141,26 +226,46 @@ def clean(cache: Path, yes: bool) -> None:
         if folders and not yes:
             click.confirm(f"Delete {amount}? Runs trained on them could no longer be evaluated.", abort=True)
         for folder in folders:
-            (folder / "zarr.json").unlink(missing_ok=True)  # first, so that half a store never passes for a whole
-            shutil.rmtree(folder)
+            delete(folder)
     click.echo(f"Deleted {amount}.")
 
 
-def _dataset(cache: Path, options: dict[str, Any]) -> "Dataset":
+@contextmanager
+def _dataset(cache: Path, options: dict[str, Any]) -> Iterator["Dataset"]:
+    """The cache is ours for as long as this is open."""
     from mastprep.dataset import open_dataset
     from mastprep.settings import Settings
     from tokacore.cache import Manifest
+    from tokacore.files import exclusive
 
-    return open_dataset(Settings.resolve(Manifest.load(cache).settings, options), cache)
+    patience = options.pop("patience")
+    with exclusive(cache, wait=True):
+        settings = Settings.resolve(Manifest.load(cache).remembered, options)
+        with open_dataset(settings, cache, patience) as dataset:
+            yield dataset
 
 
-def _build(cache: Path, dataset: "Dataset", names: list[str], cluster: "Cluster") -> None:
-    from mastprep.build import build
+def _begin(cache: Path, dataset: "Dataset", cost: "Estimate", ignore_disk: bool, dry_run: bool = False) -> bool:
+    """Say what a job costs, and whether to go on."""
+    from mastprep.published import published
+    from tokacore.cache import Manifest
+
+    text = cost.text(published().is_at(dataset.settings.source, dataset.settings.endpoint))
+    if dry_run or cost.is_large:
+        click.echo(text if dry_run else f"{text}\n", err=not dry_run)
+    if not ignore_disk:
+        cost.check(cache)
+    if not dry_run:  # before long work, so that a command after a failure carries on with the same settings
+        Manifest.load(cache).intending(dataset.settings.model_dump(mode="json")).save(cache)
+    return not dry_run
+
+
+def _build(job: "Build", cluster: "Cluster") -> None:
     from mastprep.summary import build_summary
     from tokacore.cache import Manifest
 
-    before = Manifest.load(cache).tasks
-    built = build(cache, dataset, names, cluster)
-    click.echo(build_summary(cache, dataset, built) if names else "Next: mastprep build --tasks all")
-    if stale := [name for name in before if name not in built.manifest.tasks]:
+    before = Manifest.load(job.cache).tasks
+    after = job.run(cluster).tasks
+    click.echo(build_summary(job) if job.requested else "Next: mastprep build --tasks all")
+    if stale := [name for name in before if name not in after]:
         note(f"Not built with these settings, though the earlier stores are kept: --tasks {','.join(stale)}")

@@ -7,20 +7,24 @@ from typing import Any
 
 from mastprep.dataset import Dataset
 from tokacore.cache import Split
+from tokacore.catalogue import level2
 from tokacore.encode import Rows, timeline_rows, token_rows, window_rows
 from tokacore.layout import Layout
 from tokacore.prepare import Timeline
 from tokacore.records import fingerprint
 from tokacore.store import FORMAT
+from tokacore.windows import TEST_STRIDE
 
 
 @dataclass(frozen=True)
 class StorePlan:
     path: str  # relative to the cache
+    recipe: str  # names what is done to each shot, whichever the shots are
     split: Split
     signals: tuple[str, ...]  # to be read
     rows: Callable[[Mapping[str, Timeline]], Rows]  # of one shot
     attributes: dict[str, Any]
+    rate: float  # about how many bytes a second of shot takes
 
 
 def _of_signal(name: str, rows: Callable[[Timeline], Rows], shot: Mapping[str, Timeline]) -> Rows:
@@ -29,15 +33,20 @@ def _of_signal(name: str, rows: Callable[[Timeline], Rows], shot: Mapping[str, T
 
 class Planner:
     def __init__(self, dataset: Dataset) -> None:
-        reader = dataset.reader
+        reader, self._left_out = dataset.reader, dataset.left_out
+        self._signals = {name: fingerprint(signal, level2(signal)) for name, signal in reader.signals.items()}
         self._data: dict[Split, dict[str, str]] = {}  # a fingerprint of each signal's prepared values
+        self.keys: dict[int, str] = {}  # a fingerprint of each shot's recorded values
         for split, entries in dataset.shots.items():
-            shots = fingerprint([(entry.id, reader.source.stamp(entry)) for entry in entries])
-            ids = {entry.id for entry in entries}
+            stamps = {entry.id: fingerprint(dataset.source.stamp(entry)) for entry in entries}
+            shots = fingerprint(list(stamps.items()), self._left_out[split])
             self._data[split] = {
-                name: fingerprint(shots, signal, sorted(ids.intersection(reader.outliers.get(name, ()))))
-                for name, signal in reader.signals.items()
+                name: fingerprint(shots, signal, sorted(stamps.keys() & reader.outliers.get(name, ())))
+                for name, signal in self._signals.items()
             }
+            for shot, stamp in stamps.items():
+                flagged = sorted(name for name, listed in reader.outliers.items() if shot in listed)
+                self.keys[shot] = fingerprint(stamp, flagged) if flagged else stamp
         self.dataset = fingerprint(self._data)
 
     def stores(self, layout: Layout) -> dict[Split, list[StorePlan]]:
@@ -46,37 +55,44 @@ class Planner:
         return {split: self._stores(layout, split) for split in splits}
 
     def _stores(self, layout: Layout, split: Split) -> list[StorePlan]:
-        test = split == "test"
+        test, protocol, chunking, task = split == "test", layout.protocol, layout.chunking, layout.task
 
-        def plan(kind: str, name: str, rows: Callable[..., Rows], **recipe: object) -> StorePlan:
+        def plan(kind: str, name: str, rows: Callable[..., Rows], rate: float, **settings: object) -> StorePlan:
             names = tuple(layout.signals) if kind == "windows" else (name,)
-            digest = fingerprint(FORMAT, kind, split, [self._data[split][name] for name in names], recipe)
-            attributes = {"kind": kind, "split": split, "fingerprint": digest, **recipe}
-            rows = rows if kind == "windows" else partial(_of_signal, name, rows)
-            return StorePlan(f"stores/{split}/{kind}-{name}-{digest}.zarr", split, names, rows, attributes)
+            recipe = fingerprint(FORMAT, kind, split, [self._signals[name] for name in names], settings)
+            digest = fingerprint(recipe, [self._data[split][name] for name in names])
+            attributes = {"kind": kind, "split": split, "fingerprint": digest, "left_out": self._left_out[split]}
+            return StorePlan(
+                f"stores/{split}/{kind}-{name}-{digest}.zarr",
+                f"{kind}-{name}-{recipe}",
+                split,
+                names,
+                rows if kind == "windows" else partial(_of_signal, name, rows),
+                attributes | settings,
+                rate,
+            )
 
-        timelines = {
-            name: plan("timeline", name, partial(timeline_rows, test=test), signal=signal, dt=signal.dt)
-            for name, signal in layout.signals.items()
-        }
-        protocol, chunking = layout.protocol, layout.chunking
-        tokens = {
-            name: plan(
+        timelines, tokens = {}, {}
+        for name, signal in layout.signals.items():
+            rate = signal.shape[0] * signal.shape[1] * (4 if test else 2) / signal.dt
+            timelines[name] = plan(
+                "timeline", name, partial(timeline_rows, test=test), rate, signal=signal, dt=signal.dt
+            )
+        for name, codec in layout.tokens.items():
+            signal = layout.signals[name]
+            tokens[name] = plan(
                 "tokens",
                 name,
-                partial(token_rows, protocol, layout.signals[name], chunking, codec, test=test),
+                partial(token_rows, protocol, signal, chunking, codec, test=test),
+                2 * codec.size / max(signal.dt, chunking.lattice(test)),
                 codec=codec,
                 sampling=protocol.sampling,
                 chunk=[chunking.length, chunking.stride],
             )
-            for name, codec in layout.tokens.items()
-        }
-        windows = plan(
-            "windows",
-            layout.task.name,
-            partial(window_rows, layout, test=test),
-            layout=layout,
-            timelines={name: store.path for name, store in timelines.items()},
-            tokens={name: store.path for name, store in tokens.items()},
-        )
+        window = 4 * (layout.slot_count + len(task.columns) + len(task.outputs) + 3)
+        window += 0 if test else sum(2 * codec.size for codec in layout.targets.values())
+        rate = window / (TEST_STRIDE if test else task.train_stride)
+        windows = plan("windows", task.name, partial(window_rows, layout, test=test), rate, layout=layout)
+        for kind, stores in (("timelines", timelines), ("tokens", tokens)):
+            windows.attributes[kind] = {name: store.path for name, store in stores.items()}
         return [*timelines.values(), *tokens.values(), windows]

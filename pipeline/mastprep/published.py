@@ -20,6 +20,10 @@ class Published(Record):
     splits: dict[str, File]
     outliers: dict[str, File]
 
+    def is_at(self, source: str, endpoint: str) -> bool:
+        """Whether that is the archive itself, over S3 or plain HTTPS."""
+        return (source, endpoint) == (self.source, self.endpoint) or source == f"{self.endpoint}/{self.source[5:]}"
+
 
 @cache
 def published() -> Published:

@@ -1,11 +1,14 @@
 """The options that a cache remembers."""
 
+import re
 from os.path import expanduser, isfile, realpath  # unlike pathlib, these accept text that is no path at all
 from typing import Any, Self
+from urllib.parse import unquote, urlsplit
 
 from pydantic import NonNegativeInt
 
 from mastprep.published import published
+from mastprep.selection import shot_words
 from tokacore.catalogue import protocols
 from tokacore.chunks import Chunking
 from tokacore.errors import UserError, unknown
@@ -17,7 +20,7 @@ _NAMES = {
     "outliers": ("official", "none"),
     "codecs": ("shipped", "identity", "tuned"),
 }
-_ABOUT_THE_SOURCE = ("split", "outliers", "shots")
+_ABOUT_THE_SOURCE = ("split", "outliers", "shots", "leave_out")
 
 
 class Settings(Record):
@@ -29,6 +32,7 @@ class Settings(Record):
     outliers: str | None = None  # "official" with a published split, else "none"
     benchmark_files: str | None = None
     shots: str = "all"
+    leave_out: tuple[str, ...] = ()  # shot numbers and ranges
     codecs: str = "tuned"  # the shipped sizes stand in for whatever has not been tuned
     chunking: Chunking = Chunking()
 
@@ -52,9 +56,21 @@ class Settings(Record):
         if isfile(given.get("shots", "")):
             given["shots"] = realpath(given["shots"])
         for key in given.keys() & {"source", "endpoint", "benchmark_files"}:
-            is_url = key == "endpoint" or "://" in given[key]
-            given[key] = given[key].rstrip("/") if is_url else realpath(expanduser(given[key]))
+            given[key] = _place(key, given[key])
 
         if given.get("source", remembered.get("source")) != remembered.get("source"):
             remembered = {key: value for key, value in remembered.items() if key not in _ABOUT_THE_SOURCE}
+        if (text := given.get("leave_out")) is not None:  # as numbers, since the list of failed shots will not last
+            words = [] if text == "none" else [*remembered.get("leave_out", ()), *shot_words(text, "--leave-out")]
+            given["leave_out"] = sorted(set(words))
         return cls.parse(merged(remembered, given), "options")
+
+
+def _place(option: str, text: str) -> str:
+    if text.startswith("file://"):
+        text = unquote(urlsplit(text).path)
+    if option != "endpoint" and "://" not in text:
+        return realpath(expanduser(text))
+    if re.search(r"://[^/]*:[^/]*@|\?", text):  # the cache would keep it, and caches are shared
+        raise UserError(f"--{option} must hold no password or query: give credentials in fsspec's own configuration")
+    return text.rstrip("/")

@@ -2,25 +2,26 @@
 
 import math
 from collections import Counter
-from pathlib import Path
 
 from tabulate import tabulate
-from tqdm import tqdm
 
-from mastprep.build import Built
+from mastprep.build import Build
 from mastprep.clean import disk_bytes
 from mastprep.dataset import Dataset
 from mastprep.tune import Goals, Tuned
 from tokacore.cache import SPLITS
+from tokacore.errors import some
 from tokacore.store import Store
+from tokacore.terminal import readable
 
 
-def readable(count: int) -> str:
-    return tqdm.format_sizeof(count, "B") if count else "0B"
+def fetch_summary(dataset: Dataset) -> str:
+    requests, size = dataset.source.tally()
+    return f"Fetched {readable(size)} in {requests:,} requests." if requests else ""
 
 
-def build_summary(cache: Path, dataset: Dataset, built: Built) -> str:
-    rows, tallies = [], {}
+def build_summary(built: Build) -> str:
+    cache, dataset, rows, tallies = built.cache, built.dataset, [], {}
     for name, plan in built.requested.items():
         for store in (store for stores in plan.values() for store in stores if store.path not in tallies):
             tallies[store.path] = Counter(Store(cache / store.path).attributes["tally"])
@@ -32,16 +33,19 @@ def build_summary(cache: Path, dataset: Dataset, built: Built) -> str:
     total = sum(tallies.values(), Counter[str]())
     sizes = {path: disk_bytes(cache / path) for path in tallies}
     shots = ", ".join(f"{len(dataset.shots.get(split, ())):,} {split}" for split in SPLITS)
+    shots += "".join(f" ({kind})" for kind in ("synthetic", "level2") if total[kind])
+    left_out = some(sorted(shot for shots in dataset.left_out.values() for shot in shots))
     lines = [
-        tabulate(rows, headers, intfmt=",", missingval="-"),
-        "",
-        f"Shots: {shots}{' (synthetic)' if total['synthetic'] else ''}; {dataset.protocol.name} protocol.",
-        f"Values: {total['absurd']:,} absurd samples left out, {total['saturated']:,} coefficients saturated.",
+        tabulate(rows, headers, intfmt=",", missingval="-") + "\n",
+        f"Shots: {shots}; {dataset.protocol.name} protocol." + f" Left out: {left_out}." * bool(left_out),
+        f"Values: {total['absent_chunks']:,} absent chunks read as fill, {total['absurd']:,} absurd samples left out, "
+        f"{total['saturated']:,} coefficients saturated.",
+        fetch_summary(dataset),
         f"Stores: {len(built.new)} built ({readable(built.bytes_read)} read, "
         f"{readable(sum(sizes[store.path] for store in built.new))} written), {len(sizes) - len(built.new)} reused; "
         f"{readable(sum(sizes.values()))} for these tasks in {cache}.",
     ]
-    return "\n".join(lines)
+    return "\n".join(filter(None, lines))
 
 
 def tuning_summary(results: list[Tuned], goals: Goals) -> str:

@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any, TypeVar
 
 import numpy as np
@@ -12,8 +13,10 @@ from numpy.typing import NDArray
 
 from mastprep.cluster import Cluster
 from mastprep.dataset import Dataset, Reader
+from mastprep.failures import settle
+from mastprep.fetch import fetch
 from mastprep.sizes import Size, Sizes
-from mastprep.source import Entry
+from mastprep.sources.base import Entry, FaultyShot
 from tokacore.chunks import shared_starts
 from tokacore.codecs import DCT3D, Codec, slices
 from tokacore.errors import UserError
@@ -77,44 +80,60 @@ def choose(spectrum: Floats, energy: float, budget: int, *, ranked: bool = False
     return DCT3D.model_validate({"shape": spectrum.shape, "box": sizes[best].tolist()})
 
 
-def tune(dataset: Dataset, layouts: list[Layout], goals: Goals, cluster: Cluster) -> tuple[Sizes, list[Tuned]]:
+class Tuning:
     """Two passes over a sample of training shots: one for the spectra, and one for what the chosen codecs lose."""
-    if "train" not in dataset.shots:
-        raise UserError("the split has no training shots, and tuning uses no others: pass another --split")
-    train = dataset.shots["train"]
-    shots = sorted(random.Random(0).sample(train, min(goals.sample, len(train))), key=lambda entry: entry.id)
-    codecs: dict[Key, Codec] = {(None, name): codec for layout in layouts for name, codec in layout.tokens.items()}
-    codecs |= {(layout.task.name, name): codec for layout in layouts for name, codec in layout.targets.items()}
-    for key, codec in codecs.items():  # refuse an impossible budget before reading anything
-        choose(np.ones(tuple(map(min, MINIMUM, codec.shape))), *goals.of(key[0]))
-    reader = dataset.reader.among(cluster.size)
 
-    def survey(title: str, measure: Callable[[Codec, Timeline, Indices], T]) -> Iterator[tuple[Key, T]]:
-        jobs = [(1, partial(_survey, reader, entry, layouts, dict(codecs), measure)) for entry in shots]
-        return (item for result in cluster.run(title, "shot", jobs) for item in result.items())
+    def __init__(self, dataset: Dataset, layouts: list[Layout], goals: Goals) -> None:
+        if "train" not in dataset.shots:
+            raise UserError("the split has no training shots, and tuning uses no others: pass another --split")
+        self._dataset, self._layouts, self._goals, train = dataset, layouts, goals, dataset.shots["train"]
+        self._shots = sorted(random.Random(0).sample(train, min(goals.sample, len(train))), key=lambda e: e.id)
+        self.wants = [dataset.want(entry, _signals(layouts)) for entry in self._shots]
+        self._codecs: dict[Key, Codec] = {(None, name): c for layout in layouts for name, c in layout.tokens.items()}
+        self._codecs |= {(layout.task.name, name): c for layout in layouts for name, c in layout.targets.items()}
+        for key, codec in self._codecs.items():  # refuse an impossible budget before reading anything
+            choose(np.ones(tuple(map(min, MINIMUM, codec.shape))), *goals.of(key[0]))
 
-    spectra: dict[Key, Floats] = {}
-    for key, spectrum in survey("Spectra", _spectrum):
-        spectra[key] = spectra.get(key, 0) + spectrum.astype(float)
-    for key, spectrum in spectra.items():
-        if isinstance(codecs[key], DCT3D):
-            codecs[key] = choose(spectrum, *goals.of(key[0]), ranked=goals.ranked)
-    floors: dict[Key, list[float]] = {}
-    for key, floor in survey("Floors", _floor):
-        floors.setdefault(key, []).append(floor)
+    def run(self, cache: Path, cluster: Cluster) -> tuple[Sizes, list[Tuned]]:
+        fetch(cache, self._dataset, self.wants)
+        codecs, goals, reader = self._codecs, self._goals, self._dataset.reader
 
-    tokens: dict[str, Size] = {}
-    targets: dict[str, dict[str, Size]] = {}
-    results = []
-    for key, codec in codecs.items():
-        if key not in spectra:
-            results.append(Tuned(key, codec, None, None))
-            continue
-        results.append(Tuned(key, codec, _explained(codec, spectra[key]), float(np.mean(floors[key]))))
-        if isinstance(codec, DCT3D):
-            task, name = key
-            (targets.setdefault(task, {}) if task else tokens)[name] = Size(box=codec.box, ranked=codec.ranked)
-    return Sizes(tuned_on=tuple(entry.id for entry in shots), tokens=tokens, targets=targets), results
+        def survey(title: str, measure: Callable[[Codec, Timeline, Indices], T]) -> Iterator[tuple[Key, T]]:
+            jobs = [(1, partial(_survey, reader, e, self._layouts, dict(codecs), measure)) for e in self._shots]
+            failures = []
+            for result in cluster.run(title, "shot", len(jobs), jobs):
+                if isinstance(result, FaultyShot):
+                    failures.append(result)
+                else:
+                    yield from result.items()
+            settle(cache, failures)
+
+        spectra: dict[Key, Floats] = {}
+        for key, spectrum in survey("Spectra", _spectrum):
+            spectra[key] = spectra.get(key, 0) + spectrum.astype(float)
+        for key, spectrum in spectra.items():
+            if isinstance(codecs[key], DCT3D):
+                codecs[key] = choose(spectrum, *goals.of(key[0]), ranked=goals.ranked)
+        floors: dict[Key, list[float]] = {}
+        for key, floor in survey("Floors", _floor):
+            floors.setdefault(key, []).append(floor)
+
+        tokens: dict[str, Size] = {}
+        targets: dict[str, dict[str, Size]] = {}
+        results = []
+        for key, codec in codecs.items():
+            if key not in spectra:
+                results.append(Tuned(key, codec, None, None))
+                continue
+            results.append(Tuned(key, codec, _explained(codec, spectra[key]), float(np.mean(floors[key]))))
+            if isinstance(codec, DCT3D):
+                task, name = key
+                (targets.setdefault(task, {}) if task else tokens)[name] = Size(box=codec.box, ranked=codec.ranked)
+        return Sizes(tuned_on=tuple(entry.id for entry in self._shots), tokens=tokens, targets=targets), results
+
+
+def _signals(layouts: list[Layout]) -> list[str]:
+    return sorted({name for layout in layouts for name in layout.signals})
 
 
 def _survey(
@@ -123,9 +142,12 @@ def _survey(
     layouts: list[Layout],
     codecs: Mapping[Key, Codec],
     measure: Callable[[Codec, Timeline, Indices], T],
-) -> dict[Key, T]:
+) -> dict[Key, T] | FaultyShot:
     """Measure one shot's chunks and targets."""
-    shot, _ = reader.read(entry, sorted({name for layout in layouts for name in layout.signals}))
+    try:
+        shot, *_ = reader.read(entry, _signals(layouts))
+    except FaultyShot as error:
+        return FaultyShot(*error.args)
     starts: dict[Key, Indices] = {}
     for layout in layouts:
         task, protocol = layout.task, layout.protocol

@@ -9,11 +9,13 @@ from tokacore.store import FORMAT
 
 Split = Literal["train", "val", "test"]
 SPLITS: tuple[Split, ...] = get_args(Split)
+MANIFEST = "cache.json"
 
 
 class Manifest(Record):
     format: int = FORMAT
-    settings: dict[str, Any] = {}  # mastprep's remembered options
+    settings: dict[str, Any] = {}  # mastprep's options when these tasks were built
+    pending: dict[str, Any] = {}  # those of a later command that has built nothing yet
     dataset: str = ""  # a fingerprint of the shots, their split and the protocol
     caveats: tuple[str, ...] = ()  # why scores do not compare with the published ones
     tasks: dict[str, dict[Split, str]] = {}  # window stores, relative to the cache
@@ -21,9 +23,16 @@ class Manifest(Record):
     @classmethod
     def load(cls, cache: Path) -> Self:
         """An empty manifest if nothing was built."""
-        path = cache / "cache.json"
+        path = cache / MANIFEST
         remedy = "delete it and repeat `mastprep build`; stores are reused"
         return cls.parse(read_versioned(path, FORMAT, remedy) if path.exists() else {}, path)
 
+    @property
+    def remembered(self) -> dict[str, Any]:
+        return self.pending or self.settings
+
+    def intending(self, settings: dict[str, Any]) -> Self:
+        return self.model_copy(update={"pending": {} if settings == self.settings else settings})
+
     def save(self, cache: Path) -> None:
-        write_text(cache / "cache.json", self.model_dump_json(indent=2) + "\n")
+        write_text(cache / MANIFEST, self.model_dump_json(indent=2) + "\n")

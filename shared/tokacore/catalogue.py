@@ -23,6 +23,17 @@ class Stored(Record):
     stats: dict[str, tuple[float, float]]
 
 
+class Level2(Record):
+    """An entry of `level2.toml`, which explains the fields."""
+
+    array: str = ""
+    axis: str = ""
+    channels: tuple[str, ...] = ()
+    extra: tuple[str, ...] = ()
+    divisor: tuple[float, ...] = ()
+    radii: tuple[float, ...] = ()
+
+
 class Steps(Record):
     """What a protocol does to a signal, in this order."""
 
@@ -72,6 +83,16 @@ class Signal(Record):
 @cache
 def stored_signals() -> dict[str, Stored]:
     return {name: Stored.parse(entry, name) for name, entry in read_toml(CONFIGS / "signals.toml").items()}
+
+
+@cache
+def _level2() -> dict[str, Level2]:
+    entries = read_toml(CONFIGS / "level2.toml")
+    return {name: Level2.parse(entries.get(name, {}), name) for name in stored_signals()}
+
+
+def level2(signal: Signal) -> Level2:
+    return _level2()[signal.name]
 
 
 @cache

@@ -23,6 +23,10 @@ class Chunking(Record):
         """The chunks in one window."""
         return min(math.floor((_duration(task, role) - self.length) / self.stride + 1e-9) + 1, self.max_chunks)
 
+    def lattice(self, test: bool) -> float:
+        """The seconds between the chunks that tasks share."""
+        return math.gcd(round(1e6 * self.stride), round(1e6 * (TEST_STRIDE if test else TRAIN_GRID))) / 1e6
+
 
 def _duration(task: Task, role: Role) -> float:
     return task.input_length + (task.delta + task.output_length if role == "actuator" else 0.0)
@@ -53,7 +57,7 @@ def shared_starts(protocol: Protocol, signal: Signal, timeline: Timeline, chunki
     if not len(timeline.time):
         return np.empty(0, np.int64)
     first, last = timeline.time[0], timeline.time[-1] + chunking.length + signal.dt
-    step = math.gcd(round(1e6 * chunking.stride), round(1e6 * (TEST_STRIDE if test else TRAIN_GRID))) / 1e6
+    step = chunking.lattice(test)
     ends = np.arange(0.0 if test else -first % step, last - first, step) / signal.dt  # in samples
     ends += {"nearest": 0.5, "compare": 1.0}[protocol.sampling]
     count = signal.samples(chunking.length)

@@ -35,7 +35,14 @@ class Rows:
 def timeline_rows(timeline: Timeline, test: bool) -> Rows:
     values = np.moveaxis(timeline.values, -1, 0).astype(np.float32 if test else np.float16, order="C")
     first = timeline.time[:1] if len(timeline.time) else np.full(1, np.nan)
-    return Rows({"values": values, "first_time": first}, Counter(absurd=timeline.absurd))
+    extremes = [bound.reduce(timeline.values, axis=None, initial=np.nan) for bound in (np.fmin, np.fmax)]
+    tables = {
+        "values": values,
+        "first_time": first,
+        "measured": np.array([np.count_nonzero(timeline.measured)], np.int64),
+        "extremes": np.array([extremes], np.float32),
+    }
+    return Rows(tables, Counter(absurd=timeline.absurd, absent_chunks=timeline.absent_chunks))
 
 
 def token_rows(

@@ -12,6 +12,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from tokacore.errors import UserError
+from tokacore.terminal import note
 
 CONFIGS = Path(str(resources.files("tokacore.configs")))
 
@@ -42,11 +43,16 @@ def read_versioned(path: Path, newest: int, remedy: str) -> dict[str, Any]:
     return data
 
 
+def scratch_path(folder: Path) -> Path:
+    """A name that no other writer has. A killed command leaves it behind, for the next to delete."""
+    return folder / f".{uuid.uuid4().hex}.tmp"
+
+
 @contextmanager
 def atomic(path: Path) -> Iterator[Path]:
     """Yield a scratch file that becomes `path` if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    scratch = path.with_name(f".{uuid.uuid4().hex}.tmp")
+    scratch = scratch_path(path.parent)
     try:
         yield scratch
         scratch.replace(path)
@@ -63,12 +69,16 @@ def write_text(path: Path, text: str) -> None:
 
 
 @contextmanager
-def exclusive(folder: Path) -> Iterator[None]:
+def exclusive(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """Keep other commands from writing to `folder` meanwhile."""
     folder.mkdir(parents=True, exist_ok=True)
+    lock = FileLock(folder / ".lock")
     try:
-        lock = FileLock(folder / ".lock").acquire(timeout=0)
+        held = lock.acquire(timeout=0)
     except Timeout:
-        raise UserError(f"another command is writing to {folder}: run this one when it has finished") from None
-    with lock:
+        if not wait:
+            raise UserError(f"another command is writing to {folder}: run this one when it has finished") from None
+        note(f"Waiting for another command that is writing to {folder}.")
+        held = lock.acquire()
+    with held:
         yield

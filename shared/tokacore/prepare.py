@@ -14,7 +14,8 @@ from tokacore.errors import UserError
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
-MAX_VALUES = 100_000_000  # in one array of one shot; the archive's largest has a tenth of this
+MAX_VALUES = 30_000_000  # in one array of one shot; the archive's largest has about a quarter of this
+MAX_SECONDS = 20.0  # from zero; MAST's shots last under one
 
 
 @dataclass(frozen=True)
@@ -22,6 +23,7 @@ class Recording:
     values: Floats  # (..., T) in physical units
     time: Floats  # (T,) seconds
     rating: Floats | None = None  # (T,)
+    absent_chunks: int = 0  # read as the array's fill value
 
 
 @dataclass(frozen=True)
@@ -31,6 +33,7 @@ class Timeline:
     values: NDArray[np.float32]  # (H, W, T) standardised, NaN where unmeasured
     time: Floats  # (T,) seconds
     absurd: int = 0  # samples discarded as absurd
+    absent_chunks: int = 0  # of its array
 
     @cached_property
     def measured(self) -> NDArray[np.bool_]:
@@ -82,25 +85,33 @@ def prepare(signal: Signal, recording: Recording | None) -> Timeline:
     if steps.fill:
         gaps = np.isnan(standard)
         standard[gaps & ~gaps.all(axis=(0, 1))] = 0
-    return Timeline(standard, time, int(np.count_nonzero(absurd)))
+    return Timeline(standard, time, int(np.count_nonzero(absurd)), recording.absent_chunks)
 
 
 def on_grid(values: Floats, time: Floats, dt: float) -> tuple[Floats, Floats]:
     """Bring another rate, or an uneven axis, to one sample every `dt` by holding the previous sample."""
-    if not len(time) or np.abs(time - time[0] - dt * np.arange(len(time))).max() < dt / 4:
+    if _is_even(time, dt):
         return values, time
     known = np.flatnonzero(np.isfinite(time))
     time, first = np.unique(time[known], return_index=True)
-    if len(time) < 2:
+    if _is_even(time, dt):
         return values[..., known[first]], time
     count = int((time[-1] - time[0]) / dt + 1e-3) + 1
-    if count * values[..., 0].size > MAX_VALUES:
-        raise UserError(f"its times span {time[-1] - time[0]:.3g} s, too long at {dt:g} s a sample; are they seconds?")
+    if max(-time[0], time[-1]) > MAX_SECONDS or count * values[..., 0].size > MAX_VALUES:
+        raise UserError(f"its times run from {time[0]:.3g} to {time[-1]:.3g}, past the limit; are they seconds?")
     grid, step = time[0] + dt * np.arange(count), np.median(np.diff(time))
     previous = np.searchsorted(time, grid + step / 100, side="right") - 1
     # A sample is held until the next one is due, not across a gap in the recording.
     held = (np.diff(time, append=np.inf)[previous] < 1.5 * step) | (grid - time[previous] < 0.98 * step)
     return np.where(held, values[..., known[first[previous]]], np.nan), grid
+
+
+def _is_even(time: Floats, dt: float) -> bool:
+    """Also false for times that are NaN or out of bounds."""
+    if not len(time):
+        return True
+    within = max(-time[0], time[-1]) <= MAX_SECONDS
+    return bool(within and np.abs(time - time[0] - dt * np.arange(len(time))).max() < dt / 4)
 
 
 def stft_power(values: Floats, time: Floats, frame: int) -> tuple[Floats, Floats]:

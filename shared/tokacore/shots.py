@@ -1,156 +1,165 @@
-"""Reading arrays from a shot in the tokamark/v1 layout (Zarr 2).
+"""Reading signals from a shot in either of FAIR-MAST's layouts, as tokamark/v1 has them."""
 
-Chunks are decoded here with numcodecs rather than through zarr, which would read arrays one after another and would
-turn a missing chunk of a time axis into fill values without a word.
-"""
-
-import itertools
-import json
 import math
-from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from collections.abc import Collection, Iterable, Iterator, Mapping
+from contextlib import contextmanager
+from functools import cache, cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 from zipfile import ZipFile
 
-import numcodecs
 import numpy as np
 from numpy.typing import NDArray
 
-from tokacore.catalogue import Signal
+from tokacore.arrays import Array, Tree, netcdf_tree
+from tokacore.catalogue import Signal, level2, protocols, signals
+from tokacore.channels import by_label, by_radius
 from tokacore.errors import UserError
-from tokacore.prepare import MAX_VALUES, Recording
+from tokacore.objects import MAX_BYTES, Wanted, from_folder, from_zip
+from tokacore.prepare import Floats, Recording
+from tokacore.zarrs import zarr_tree
 
-# Given keys such as "summary/ip/0", returns the objects among them that exist.
-Fetch = Callable[[Collection[str]], Mapping[str, bytes]]
-
-
-def local(path: Path) -> Fetch:
-    """The objects of an `<id>.zarr` folder or an `<id>.zarr.zip` file."""
-
-    def from_folder(keys: Collection[str]) -> dict[str, bytes]:
-        return {key: file.read_bytes() for key in keys if (file := path / key).is_file()}
-
-    def from_zip(keys: Collection[str]) -> dict[str, bytes]:
-        with ZipFile(path) as archive:
-            members = {name.split(".zarr/", 1)[-1]: name for name in archive.namelist()}
-            return {key: archive.read(members[key]) for key in keys if key in members}
-
-    return from_folder if path.is_dir() else from_zip
+SUFFIXES = (".zarr", ".zarr.zip", ".nc")
+_ONLY_IN_V1 = {"equilibrium/beta_normal", "pf_active/solenoid_current"}
+_ONLY_IN_LEVEL2 = {"equilibrium/beta_tor_normal"}
 
 
-@dataclass(frozen=True)
-class _Array:
-    path: str
-    meta: dict[str, Any]
-    dims: list[str]
+@cache
+def array_paths() -> tuple[str, ...]:
+    """Every array that a signal may need. All are looked up, so that a shot's layout is the same for every task."""
+    paths = set()
+    for signal in (signal for protocol in protocols().values() for signal in signals(protocol).values()):
+        (group, name), dims, other = signal.name.split("-", 1), signal.stored.dims, level2(signal)
+        axis = dims[0] if signal.stored.channels or other.radii else other.axis
+        paths |= {f"{group}/{array}" for array in (name, other.array, dims[-1], axis, signal.steps.rating) if array}
+    return tuple(sorted(paths))
 
-    def chunks(self) -> Iterator[tuple[str, tuple[slice, ...]]]:
-        """Each chunk's key and its place in the array."""
-        shape, sizes = self.meta["shape"], self.meta["chunks"]
-        if max(math.prod(shape), math.prod(sizes)) > MAX_VALUES:
-            raise UserError(f"{self.path} claims shape {shape}, past the limit of {MAX_VALUES:,} values")
-        separator = self.meta.get("dimension_separator") or "."
-        for index in itertools.product(*(range(math.ceil(n / size)) for n, size in zip(shape, sizes, strict=True))):
-            place = tuple(slice(i * size, (i + 1) * size) for i, size in zip(index, sizes, strict=True))
-            yield f"{self.path}/{separator.join(map(str, index)) or 0}", place
 
-    def decode(self, objects: Mapping[str, bytes], *, whole: bool = False) -> NDArray[Any]:
-        """An absent chunk is all fill, unless the array must be `whole`."""
-        meta = self.meta
-        codecs = [numcodecs.get_codec(c) for c in (meta["compressor"], *reversed(meta["filters"] or ())) if c]
-        array = np.empty(meta["shape"], meta["dtype"])
-        for key, place in self.chunks():
-            if key in objects:
-                data: Any = objects[key]
-                try:
-                    for codec in codecs:
-                        data = codec.decode(data)
-                    flat = data if array.dtype.hasobject else np.frombuffer(data, array.dtype)
-                    chunk = flat.reshape(meta["chunks"], order=meta["order"])
-                except Exception as error:
-                    raise UserError(f"chunk {key} is corrupt ({error})") from None
-                array[place] = chunk[tuple(map(slice, array[place].shape))]
-            elif whole:
-                raise UserError(f"chunk {key} is missing")
-            else:
-                array[place] = meta["fill_value"]  # None and "NaN" both give NaN
-        return array
+@contextmanager
+def open_shot(file: Path | IO[bytes], name: str, wanted: Iterable[Signal]) -> Iterator["Shot"]:
+    """A folder or a file, of the kind that the suffix of its `name` gives."""
+    if name.endswith(".nc"):
+        with netcdf_tree(file, array_paths()) as tree:
+            yield Shot(tree, wanted)
+    elif isinstance(file, Path) and file.is_dir():
+        yield Shot(zarr_tree(from_folder(file), array_paths()), wanted)
+    else:
+        with ZipFile(file) as archive:
+            yield Shot(zarr_tree(from_zip(archive), array_paths()), wanted)
+
+
+class _Parts:
+    """The arrays that make up one signal of a shot."""
+
+    def __init__(self, arrays: Mapping[str, Array], values: Array, signal: Signal, is_level2: bool) -> None:
+        group, other, stored = signal.name.split("-", 1)[0], level2(signal), signal.stored
+        borrowed = other.axis and values.path == f"{group}/{other.array}"
+        self.values, self.dims = values, ((other.axis, *stored.dims) if borrowed else stored.dims)
+        if (clock := arrays.get(f"{group}/{self.dims[-1]}")) is None:
+            raise UserError(f"{signal.name}: its time axis {group}/{self.dims[-1]} is missing")
+        self.clock, self.rating = clock, arrays.get(f"{group}/{signal.steps.rating}")
+        self.dt, self.labelled = stored.dt, bool(stored.channels or borrowed)
+        # v1's own radii are taken by position, as the benchmark takes them.
+        self.radial = bool(other.radii) and (is_level2 or _channels(values, signal) != stored.shape[0])
+        self.axis = arrays.get(f"{group}/{self.dims[0]}") if self.labelled or self.radial else None
+
+    def __iter__(self) -> Iterator[Array]:
+        return filter(None, (self.values, self.clock, self.rating, self.axis))
 
 
 class Shot:
-    """One shot, with the objects that `signals` need fetched in a single round."""
+    """One shot, for the `wanted` signals. Only its metadata is read until their values are asked for."""
 
-    def __init__(self, fetch: Fetch, signals: Iterable[Signal], *, consolidated: bool = False) -> None:
-        """Remote shots trust their `consolidated` metadata, to save requests; local ones ask each array."""
-        wanted = {signal.name: array_paths(signal) for signal in signals}
-        paths = sorted({path for own in wanted.values() for path in own})
-        root = fetch([".zmetadata"]) if consolidated else {}
-        if root:
-            meta = json.loads(root[".zmetadata"])["metadata"]
-        else:
-            keys = [f"{path}/{file}" for path in paths for file in (".zarray", ".zattrs")]
-            meta = {key: json.loads(text) for key, text in fetch([".zgroup", ".zattrs", *keys]).items()}
-        if ".zgroup" not in meta:
-            raise UserError("it is not a Zarr 2 group in the tokamark/v1 layout (level2 and Zarr 3 are not read)")
-        self.synthetic = bool(meta.get(".zattrs", {}).get("synthetic"))
-        self._arrays = {
-            path: _Array(path, meta[f"{path}/.zarray"], meta.get(f"{path}/.zattrs", {}).get("_ARRAY_DIMENSIONS", []))
-            for path in paths
-            if f"{path}/.zarray" in meta
-        }
-        needed = {path for own in wanted.values() if own[0] in self._arrays for path in own} & self._arrays.keys()
-        self._objects = fetch([key for path in sorted(needed) for key, _ in self._arrays[path].chunks()])
-        self.bytes_read = sum(map(len, self._objects.values()))
-        self._times: dict[str, NDArray[np.float64]] = {}
+    def __init__(self, tree: Tree, wanted: Iterable[Signal]) -> None:
+        self._tree, self.synthetic, self.is_level2 = tree, bool(tree.attributes.get("synthetic")), _is_level2(tree)
+        self._times: dict[str, Floats] = {}
+        self._parts: dict[str, _Parts] = {}
+        for signal in wanted:
+            group, name = signal.name.split("-", 1)
+            other = tree.arrays.get(f"{group}/{level2(signal).array}") if self.is_level2 else None
+            if values := tree.arrays.get(f"{group}/{name}") or other:
+                self._parts[signal.name] = _Parts(tree.arrays, values, signal, self.is_level2)
+        self._chunks = {array.path: array.chunks() for parts in self._parts.values() for array in parts}
+        self._bytes = {path: 8 * math.prod(tree.arrays[path].shape) for path in self._chunks}
+        if (total := sum(self._bytes.values())) > MAX_BYTES:
+            raise UserError(f"its arrays claim {total:,} bytes, past a shot's limit of {MAX_BYTES:,}")
+
+    @property
+    def chunks(self) -> Wanted:
+        return {key: check for chunks in self._chunks.values() for key, check in chunks.items()}
+
+    def bytes_in(self, keys: Collection[str]) -> float:
+        """Of some chunks, as uncompressed float64."""
+        return sum(self._bytes[path] / len(own) for path, own in self._chunks.items() for key in own if key in keys)
+
+    @property
+    def seconds(self) -> dict[str, float]:
+        """How long each signal that the shot has would last at the catalogue's rate."""
+        return {name: math.prod(parts.clock.shape) * parts.dt for name, parts in self._parts.items()}
+
+    @cached_property
+    def objects(self) -> Mapping[str, bytes]:
+        """All the chunks, fetched in one round."""
+        objects = self._tree.fetch(self.chunks)
+        self.check_times(objects)
+        return objects
+
+    def check_times(self, present: Collection[str]) -> None:
+        """A chunk may be absent because it is all fill, but not a chunk of times."""
+        for name, parts in self._parts.items():
+            if missing := [key for key in self._chunks[parts.clock.path] if key not in present]:
+                raise UserError(f"{name}: chunk {missing[0]} is missing")
 
     def read(self, signal: Signal) -> Recording | None:
         """The signal with time last and channels in the catalogue's order, or None if the shot lacks it."""
-        group, name = signal.name.split("-", 1)
-        array, clock = self._arrays.get(f"{group}/{name}"), f"{group}/{signal.stored.dims[-1]}"
-        if array is None:
+        if not (parts := self._parts.get(signal.name)):
             return None
-        if clock not in self._arrays:
-            raise UserError(f"its time axis {clock} is missing")
-        if clock not in self._times:
-            self._times[clock] = self._arrays[clock].decode(self._objects, whole=True).astype(float).ravel()
-        time = self._times[clock]
-        values = self._by_name(array, signal.stored.dims, len(time))
-        labels = self._arrays.get(f"{group}/{signal.stored.dims[0]}") if signal.stored.channels else None
-        if labels:
-            values = _in_catalogue_order(values, labels.decode(self._objects).astype(str).ravel().tolist(), signal)
+        if parts.clock.path not in self._times:
+            self._times[parts.clock.path] = np.asarray(parts.clock.values(self.objects), float).ravel()
+        time = self._times[parts.clock.path]
+        values = self._by_name(parts.values, parts.dims, len(time))
+        axis: NDArray[Any] = parts.axis.values(self.objects).ravel() if parts.axis else np.empty(0)
+        if parts.labelled:
+            labels = [label.removesuffix(".0") for label in axis.astype(str).tolist()]  # level2 has numbers among them
+            values = by_label(values, labels, signal, self.is_level2).reshape(*signal.stored.shape, len(time))
+        elif parts.radial:
+            values = by_radius(values, np.asarray(axis, float), signal)
         if any(want and want != have for want, have in zip(signal.stored.shape, values.shape, strict=False)):
             raise UserError(f"its channels have shape {values.shape[:-1]}, but tokamark/v1 has {signal.stored.shape}")
-        rating = self._arrays.get(f"{group}/{signal.steps.rating}")
-        return Recording(values, time, self._by_name(rating, signal.stored.dims[-1:], len(time)) if rating else None)
+        rating = self._by_name(parts.rating, parts.dims[-1:], len(time)) if parts.rating else None
+        return Recording(values, time, rating, len(self._chunks[parts.values.path].keys() - self.objects.keys()))
 
-    def _by_name(self, array: _Array, dims: tuple[str, ...], times: int) -> NDArray[np.float64]:
+    def _by_name(self, array: Array, dims: tuple[str, ...], times: int) -> Floats:
         """The array with its axes in the order of `dims`. Others must have length one, as a shot axis does."""
-        values = array.decode(self._objects)
         others = [i for i, dim in enumerate(array.dims) if dim not in dims]
-        if len(array.dims) - len(others) != len(dims) or any(values.shape[i] != 1 for i in others):
-            raise UserError(f"{array.path} has dimensions {array.dims}, but tokamark/v1 has {list(dims)}")
-        values = values.transpose(*others, *map(array.dims.index, dims))[(0,) * len(others)]
+        named = sorted(dim for dim in array.dims if dim in dims) == sorted(dims) and len(array.dims) == len(array.shape)
+        if not named or any(array.shape[i] != 1 for i in others):
+            raise UserError(f"{array.path} has dimensions {list(array.dims)}, but FAIR-MAST has {list(dims)}")
+        values = array.values(self.objects).transpose(*others, *map(array.dims.index, dims))[(0,) * len(others)]
         if values.shape[-1] != times:
             raise UserError(f"{array.path} has {values.shape[-1]} samples for {times} times")
         return np.asarray(values, float)
 
 
-def array_paths(signal: Signal) -> list[str]:
-    """The signal's array first, then those that explain it."""
-    group, name = signal.name.split("-", 1)
-    labels = signal.stored.dims[0] if signal.stored.channels else None
-    return [f"{group}/{array}" for array in (name, signal.stored.dims[-1], labels, signal.steps.rating) if array]
+def _channels(array: Array, signal: Signal) -> int:
+    return dict(zip(array.dims, array.shape, strict=False)).get(signal.stored.dims[0], 0)
 
 
-def _in_catalogue_order(values: NDArray[np.float64], labels: list[str], signal: Signal) -> NDArray[np.float64]:
-    """Place channels by label. Spelling varies between shots, so labels that we do not know keep their order."""
-    spellings = (signal.stored.channels, signal.stored.early_channels)
-    known = {label.lower(): i for spelling in spellings for i, label in enumerate(spelling)}
-    rows = [known.get(label.strip().lower(), -1) for label in labels]
-    count = len(signal.stored.channels)
-    if -1 in rows or len(set(rows)) != len(values) or rows == list(range(count)):
-        return values
-    placed = np.full((count, values.shape[-1]), np.nan)
-    placed[rows] = values
-    return placed
+def _is_level2(tree: Tree) -> bool:
+    """By what the shot holds, since either layout can be saved under any name and in any format."""
+    if _ONLY_IN_LEVEL2 & tree.arrays.keys():
+        return True
+    if _ONLY_IN_V1 & tree.arrays.keys():
+        return False
+    return not tree.zarr2 or any(
+        _channels(array, signal) > signal.stored.shape[0]
+        for signal in _widened()
+        if (array := tree.arrays.get(signal.name.replace("-", "/", 1)))
+    )
+
+
+@cache
+def _widened() -> list[Signal]:
+    """The signals to which level2 adds channels."""
+    every = signals(next(iter(protocols().values()))).values()
+    return [signal for signal in every if level2(signal).extra or level2(signal).radii]

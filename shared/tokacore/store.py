@@ -4,19 +4,20 @@ A store holds tables. Each has the rows of one shot after another, and the array
 single shard of uncompressed row blocks: one contiguous buffer, which zarr can still read in part.
 """
 
+import hashlib
 import json
 import math
-import shutil
 from collections.abc import Iterable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
+from xxhash import xxh3_64, xxh3_64_hexdigest
 
 from tokacore.errors import UserError
-from tokacore.files import write_text
 
 FORMAT = 1
 BLOCK_BYTES = 1 << 20
@@ -25,6 +26,8 @@ _DIMS = {
     "shot": ["shot"],
     "rows": ["shot", "table"],
     "first_time": ["shot"],
+    "measured": ["shot"],
+    "extremes": ["shot", "extreme"],
     "values": ["sample", "h", "w"],
     "first_sample": ["chunk"],
     "tokens": ["chunk", "coefficient"],
@@ -37,6 +40,15 @@ _DIMS = {
 }
 
 
+class Damaged(UserError):
+    def __init__(self, path: Path, how: str) -> None:
+        super().__init__(path, how)
+
+    def __str__(self) -> str:
+        path, how = self.args
+        return f"the store {path} is damaged ({how}): run `mastprep verify --repair`, then `mastprep build` again"
+
+
 def is_complete(path: Path) -> bool:
     """The group's metadata is written last."""
     return (path / "zarr.json").is_file()
@@ -45,64 +57,96 @@ def is_complete(path: Path) -> bool:
 def write_store(
     path: Path,
     shots: Sequence[int],
-    rows: NDArray[np.int64],
-    tables: Mapping[str, Iterable[NDArray[Any]]],
+    pieces: Iterable[tuple[NDArray[np.int64], Mapping[str, NDArray[Any]]]],
     attributes: Mapping[str, Any],
 ) -> None:
-    """Write each table from its pieces in turn. `rows` is (shot, table)."""
-    shutil.rmtree(path, ignore_errors=True)  # what an interrupted writer left
-    everything = {"shot": [np.array(shots, np.int64)], "rows": [rows], **tables}
-    arrays = {name: _write_table(path / name, pieces) for name, pieces in everything.items()}
+    """Write into a new folder. Each piece is some shots' (shot, table) counts of rows, and those rows.
+
+    `attributes` is read after the last piece.
+    """
+    path.mkdir()
+    with ExitStack() as stack:
+        tables: dict[str, _Table] = {}
+
+        def append(name: str, rows: NDArray[Any]) -> None:
+            if name not in tables:
+                (path / name).mkdir()
+                tables[name] = _Table(stack.enter_context(_data_file(path / name, rows.ndim).open("wb")), rows)
+            tables[name].append(rows)
+
+        append("shot", np.array(shots, np.int64))
+        for counts, piece in pieces:
+            for name, rows in {"rows": counts, **piece}.items():
+                append(name, rows)
+        arrays = {name: table.finish(path / name) for name, table in tables.items()}
+    checksums = {name: table.hash.hexdigest() for name, table in tables.items() if table.count}
+    own = {"format": FORMAT, "tables": list(tables)[2:], **attributes, "checksums": checksums}
     group = {
         "zarr_format": 3,
         "node_type": "group",
-        "attributes": {"format": FORMAT, "tables": list(tables), **attributes},
+        "attributes": own | {"seal": _seal(own, arrays)},
         "consolidated_metadata": {"kind": "inline", "must_understand": False, "metadata": arrays},
     }
-    write_text(path / "zarr.json", json.dumps(group))
+    (path / "zarr.json").write_text(json.dumps(group))
+
+
+def _seal(attributes: Mapping[str, Any], arrays: Mapping[str, Any]) -> str:
+    """A checksum of the metadata, which holds those of the tables."""
+    return xxh3_64_hexdigest(json.dumps([attributes, arrays]).encode())
 
 
 def _data_file(folder: Path, ndim: int) -> Path:
     return folder / ("c" + ".0" * ndim)
 
 
-def _write_table(folder: Path, pieces: Iterable[NDArray[Any]]) -> dict[str, Any]:
-    folder.mkdir(parents=True)
-    count = 0
-    for piece in pieces:
-        with _data_file(folder, piece.ndim).open("ab") as file:
-            file.write(np.ascontiguousarray(piece).data)
-        count += len(piece)
-    tail = piece.shape[1:]
-    row_bytes = piece.itemsize * math.prod(tail)
-    blocks = max(1, math.ceil(count / max(1, BLOCK_BYTES // row_bytes)))
-    block = max(1, math.ceil(count / blocks))
-    if count:
-        size = block * row_bytes
-        with _data_file(folder, piece.ndim).open("ab") as file:
-            file.write(bytes((blocks * block - count) * row_bytes))
-            file.write(np.array([(i * size, size) for i in range(blocks)], "<u8").data)  # the shard's index
-    else:
-        _data_file(folder, piece.ndim).unlink()
-    shard = {"chunk_shape": [block, *tail], "codecs": _BYTES, "index_codecs": _BYTES, "index_location": "end"}
-    meta = {
-        "zarr_format": 3,
-        "node_type": "array",
-        "shape": [count, *tail],
-        "data_type": piece.dtype.name,
-        "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [blocks * block, *tail]}},
-        "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
-        "fill_value": "NaN" if piece.dtype.kind == "f" else 0,
-        "codecs": [{"name": "sharding_indexed", "configuration": shard}],
-        "dimension_names": _DIMS.get(folder.name, [f"{folder.name}.row", f"{folder.name}.coefficient"][: piece.ndim]),
-        "attributes": {},
-    }
-    (folder / "zarr.json").write_text(json.dumps(meta))
-    return meta
+class _Table:
+    def __init__(self, file: IO[bytes], like: NDArray[Any]) -> None:
+        self._file, self._dtype, self._tail = file, like.dtype, like.shape[1:]
+        self.hash, self.count = xxh3_64(), 0
+
+    def append(self, rows: NDArray[Any]) -> None:
+        self._write(rows)
+        self.count += len(rows)
+
+    def _write(self, values: NDArray[Any]) -> None:
+        data = np.ascontiguousarray(values).reshape(-1).view(np.uint8).data
+        self._file.write(data)
+        self.hash.update(data)
+
+    def finish(self, folder: Path) -> dict[str, Any]:
+        count, tail, name = self.count, self._tail, folder.name
+        row_bytes = self._dtype.itemsize * math.prod(tail)
+        blocks = max(1, math.ceil(count / max(1, BLOCK_BYTES // row_bytes)))
+        block = max(1, math.ceil(count / blocks))
+        if count:
+            size = block * row_bytes
+            self._write(np.zeros((blocks * block - count) * row_bytes, np.uint8))
+            self._write(np.array([(i * size, size) for i in range(blocks)], "<u8"))  # the shard's index
+        else:
+            self._file.close()
+            _data_file(folder, 1 + len(tail)).unlink()
+        shard = {"chunk_shape": [block, *tail], "codecs": _BYTES, "index_codecs": _BYTES, "index_location": "end"}
+        meta = {
+            "zarr_format": 3,
+            "node_type": "array",
+            "shape": [count, *tail],
+            "data_type": self._dtype.name,
+            "chunk_grid": {"name": "regular", "configuration": {"chunk_shape": [blocks * block, *tail]}},
+            "chunk_key_encoding": {"name": "default", "configuration": {"separator": "."}},
+            "fill_value": "NaN" if self._dtype.kind == "f" else 0,
+            "codecs": [{"name": "sharding_indexed", "configuration": shard}],
+            "dimension_names": _DIMS.get(name, [f"{name}.row", f"{name}.coefficient"][: 1 + len(tail)]),
+            "attributes": {},
+        }
+        (folder / "zarr.json").write_text(json.dumps(meta))
+        return meta
 
 
 class Store:
-    """A complete store. Tables are mapped when first asked for, since each map holds a file descriptor."""
+    """A complete store. Tables are mapped when first asked for, since each map holds a file descriptor.
+
+    Opening checks the metadata, and reading a small table checks it. Large ones are checked by `check`.
+    """
 
     def __init__(self, path: Path) -> None:
         if not is_complete(path):
@@ -110,12 +154,15 @@ class Store:
         self.path = path
         try:
             group = json.loads((path / "zarr.json").read_bytes())
-        except ValueError:
-            raise self._damaged("its metadata is not JSON") from None
-        self.attributes: dict[str, Any] = group["attributes"]
-        if self.attributes["format"] > FORMAT:
-            raise UserError(f"{path} has store format {self.attributes['format']}: upgrade tokakit to read it")
-        self._arrays: dict[str, Any] = group["consolidated_metadata"]["metadata"]
+            self.attributes: dict[str, Any] = group["attributes"]
+            if self.attributes["format"] > FORMAT:
+                raise UserError(f"{path} has store format {self.attributes['format']}: upgrade tokakit to read it")
+            self._arrays: dict[str, Any] = group["consolidated_metadata"]["metadata"]
+            intact = self.attributes.pop("seal") == _seal(self.attributes, self._arrays)
+        except (ValueError, KeyError, TypeError):
+            intact = False
+        if not intact:
+            raise Damaged(path, "its metadata was changed")
         self._maps: dict[str, NDArray[Any]] = {}
 
     def __getitem__(self, table: str) -> NDArray[Any]:
@@ -131,17 +178,35 @@ class Store:
     def _offsets(self) -> NDArray[np.int64]:
         return np.pad(self["rows"].T, [(0, 0), (1, 0)]).cumsum(axis=1)
 
+    def file(self, table: str) -> Path:
+        """Of a table that has rows."""
+        shape, dtype = self._arrays[table]["shape"], np.dtype(self._arrays[table]["data_type"])
+        file = _data_file(self.path / table, len(shape))
+        if not file.is_file() or file.stat().st_size <= math.prod(shape) * dtype.itemsize:
+            raise Damaged(self.path, f"table {table} is missing or cut short")
+        return file
+
+    def check(self, table: str) -> None:
+        """Read a table that has rows, and compare its checksum."""
+        with self.file(table).open("rb") as file:
+            digest = hashlib.file_digest(file, xxh3_64).hexdigest()
+        if digest != self.attributes["checksums"][table]:
+            raise Damaged(self.path, f"table {table} does not match its checksum")
+
+    def check_copies(self) -> None:
+        """Each table's own metadata repeats the group's. Only zarr reads it."""
+        for table, meta in self._arrays.items():
+            if (
+                not (file := self.path / table / "zarr.json").is_file()
+                or file.read_bytes() != json.dumps(meta).encode()
+            ):
+                raise Damaged(self.path, f"the metadata of table {table} was changed")
+
     def _open(self, table: str) -> NDArray[Any]:
-        meta = self._arrays[table]
-        shape, dtype = tuple(meta["shape"]), np.dtype(meta["data_type"])
+        shape, dtype = tuple(self._arrays[table]["shape"]), np.dtype(self._arrays[table]["data_type"])
         if not shape[0]:
             return np.empty(shape, dtype)
-        file, size = _data_file(self.path / table, len(shape)), math.prod(shape) * dtype.itemsize
-        if not file.is_file() or file.stat().st_size <= size:
-            raise self._damaged(f"table {table} is missing or cut short")
-        if size <= BLOCK_BYTES:
-            return np.fromfile(file, dtype, math.prod(shape)).reshape(shape)
-        return np.asarray(np.memmap(file, dtype, "r", shape=shape))
-
-    def _damaged(self, how: str) -> UserError:
-        return UserError(f"the store {self.path} is damaged ({how}): delete it and run `mastprep build` again")
+        if math.prod(shape) * dtype.itemsize <= BLOCK_BYTES:
+            self.check(table)
+            return np.fromfile(self.file(table), dtype, math.prod(shape)).reshape(shape)
+        return np.asarray(np.memmap(self.file(table), dtype, "r", shape=shape))

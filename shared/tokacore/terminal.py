@@ -1,5 +1,6 @@
 """What the two commands share at the terminal. Imports stay light, so that `--help` is instant."""
 
+import errno
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -37,7 +38,9 @@ def _one_line(ctx: click.Context) -> Iterator[None]:
         note(f"Stopped, and {stop.args[0]}. Repeat the command to carry on.")
         ctx.exit(128 + stop.args[1])
     except (UserError, OSError) as error:
-        raise click.ClickException(" ".join(str(error).split())) from None
+        full = isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = ". Make room, and repeat the command to carry on" * full
+        raise click.ClickException(" ".join(str(error).split()) + remedy) from None
 
 
 class Commands(click.Group):
@@ -58,6 +61,13 @@ def progress(title: str, total: int, unit: str, **options: Any) -> "tqdm[Any]":
 
     interval = 0.2 if sys.stderr.isatty() else 30
     return tqdm(desc=title, total=total, unit=unit, mininterval=interval, maxinterval=60, **options)
+
+
+def readable(size: float) -> str:
+    """Of bytes."""
+    from tqdm import tqdm
+
+    return tqdm.format_sizeof(size, "B") if size else "0B"
 
 
 def note(text: str) -> None:

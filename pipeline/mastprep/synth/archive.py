@@ -9,7 +9,7 @@ import numpy as np
 import xarray as xr
 
 from mastprep.cluster import Cluster
-from mastprep.source import SPLIT_FILE
+from mastprep.sources.base import SPLIT_FILE
 from mastprep.splits import random_split
 from mastprep.synth.diagnostics import RADII, clock, measure
 from mastprep.synth.fields import R, Z
@@ -72,4 +72,4 @@ def synthesise(folder: Path, count: int, seed: int, cluster: Cluster) -> None:
         rows = "".join(f"{shot},{split}\n" for shot, split in random_split(shots, seed).items())
         write_text(folder / SPLIT_FILE, f"shot_id,split\n{rows}")
     jobs = [(1, partial(_write_shot, folder, shot, seed)) for shot in shots if not (folder / f"{shot}.zarr").exists()]
-    list(cluster.run("Simulating", "shot", jobs))
+    list(cluster.run("Simulating", "shot", len(jobs), jobs))

@@ -1,0 +1,1 @@
+"""Where shots come from: folders and tars, read in place, and servers, read through a mirror."""

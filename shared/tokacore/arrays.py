@@ -1,0 +1,75 @@
+"""The arrays of one shot, whatever its file format."""
+
+import math
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from pathlib import Path
+from typing import IO, Any
+
+from numpy.typing import NDArray
+
+from tokacore.errors import UserError
+from tokacore.objects import Fetch, Wanted
+from tokacore.prepare import MAX_VALUES
+
+
+@dataclass(frozen=True)
+class Array(ABC):
+    path: str  # <group>/<name>
+    dims: tuple[str, ...]
+    shape: tuple[int, ...]
+
+    def chunks(self) -> Wanted:
+        """The objects that hold its values."""
+        return {}
+
+    @abstractmethod
+    def values(self, objects: Mapping[str, bytes]) -> NDArray[Any]: ...
+
+    def check_size(self, shape: tuple[int, ...], itemsize: int) -> None:
+        if math.prod(max(n, 1) for n in shape) * max(itemsize, 8) > 8 * MAX_VALUES or min(shape, default=0) < 0:
+            raise UserError(f"{self.path} claims shape {list(shape)}, past the limit of {MAX_VALUES:,} values")
+
+
+@dataclass(frozen=True)
+class Tree:
+    """Those of the arrays asked for that a shot has."""
+
+    arrays: Mapping[str, Array]
+    attributes: Mapping[str, Any]
+    fetch: Fetch
+    zarr2: bool = False  # tokamark/v1's format
+
+
+@dataclass(frozen=True)
+class _Variable(Array):
+    variable: Any
+
+    def values(self, objects: Mapping[str, bytes]) -> NDArray[Any]:
+        for shape in (self.shape, self.variable.encoding.get("chunksizes") or ()):
+            self.check_size(shape, self.variable.dtype.itemsize)
+        values: NDArray[Any] = self.variable.values
+        return values
+
+
+@contextmanager
+def netcdf_tree(file: Path | IO[bytes], paths: Iterable[str]) -> Iterator[Tree]:
+    """A netCDF-4 file with a group for each diagnostic."""
+    import xarray as xr
+
+    options: dict[str, Any] = dict.fromkeys(
+        ("decode_times", "decode_timedelta", "create_default_indexes", "cache"), False
+    )
+    with ExitStack() as stack:
+        groups = xr.open_groups(file, engine="h5netcdf", **options)
+        for dataset in groups.values():
+            stack.enter_context(dataset)
+        variables = {f"{at[1:]}/{name}": one for at, group in groups.items() for name, one in group.variables.items()}
+        arrays = {
+            path: _Variable(path, tuple(map(str, variable.dims)), variable.shape, variable)
+            for path in paths
+            if (variable := variables.get(path)) is not None
+        }
+        yield Tree(arrays, groups["/"].attrs, lambda _: {})
