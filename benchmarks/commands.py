@@ -2,13 +2,11 @@
 
 import argparse
 import json
-import subprocess
-import sys
 import tempfile
-import time
 from pathlib import Path
 
 from tabulate import tabulate
+from watch import watch
 
 from tokacore.cache import Manifest
 from tokacore.store import Store
@@ -17,11 +15,7 @@ TRAINED = ("1-1", "2-3", "3-2", "4-4")
 
 
 def seconds(command: str, folder: Path) -> float:
-    began = time.perf_counter()
-    result = subprocess.run([sys.executable, "-m", *command.split()], cwd=folder, capture_output=True, text=True)
-    if result.returncode:
-        sys.exit(f"`{command}` failed:\n{result.stderr}")
-    return time.perf_counter() - began
+    return watch(command, folder).seconds
 
 
 def measure(shots: int, folder: Path, train: bool) -> dict[str, float]:

@@ -99,7 +99,7 @@ def test_a_server_that_stays_down_stops_the_command_and_what_came_is_kept(few, s
 def test_a_shot_that_keeps_failing_is_named_and_a_rerun_takes_only_that(few, served, clean, monkeypatch, kind, message):
     cache, served.fault = served.folder / "c", lambda key: kind if key == CHUNK else None
     error = refusal("mastprep", "build", *options(served), "--patience", 0.3)
-    assert re.search(rf"shot 2: .*summary/ip/0", error) and message in error
+    assert re.search(r"shot 2: .*summary/ip/0", error) and message in error
     assert (cache / "failed-shots.txt").read_text().startswith("2  # ")
     assert not Manifest.load(cache).tasks and not list(cache.glob("stores/*/*"))
 

@@ -11,8 +11,8 @@ from helpers import read_csv
 from mastprep import published as publishing
 from mastprep.dataset import open_dataset
 from mastprep.outliers import read_outliers
-from mastprep.settings import Settings
 from mastprep.selection import choose_shots
+from mastprep.settings import Settings
 from mastprep.splits import random_split, read_split
 from tokacore.errors import UserError
 
