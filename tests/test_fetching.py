@@ -84,6 +84,61 @@ def test_an_outage_loses_nothing_even_if_it_looks_like_absence(few, served, clea
     assert contents(served.folder / "c") == clean
 
 
+def test_an_outage_at_the_last_asking_is_not_taken_for_absence(few, served, clean):
+    askings, until = [], [0]
+
+    def fault(key):
+        if key == CHUNK:
+            askings.append(key)
+            until[0] = time.monotonic() + 0.5 if len(askings) == len(asking.PAUSES) + 1 else until[0]
+        return 404 if (key == CHUNK and len(askings) <= len(asking.PAUSES)) or time.monotonic() < until[0] else None
+
+    mastprep("fetch", *options(served), "--dry-run")
+    served.fault = fault
+    mastprep("build", *options(served))
+    assert until[0] and contents(served.folder / "c") == clean
+
+
+def test_an_error_page_is_not_kept_as_the_split(few, served, clean):
+    served.fault = lambda key: "page"
+    assert "no table of shots" in refusal("mastprep", "build", *options(served))
+    served.fault = lambda key: None
+    mastprep("build", *options(served))
+    assert contents(served.folder / "c") == clean
+
+
+def test_the_sources_split_is_found_after_an_outage_at_first_contact(few, served, clean):
+    (few / "TokaMark_data_splits.csv").write_text("shot_id,split\n1,test\n2,train\n")
+    (few / "random_split_outlier_metadata.yaml").write_text("1: [summary-ip]\n")
+    served.fault = lambda key: 404 if len(served.log) <= len(asking.PAUSES) else None
+    mastprep("build", *options(served), "--benchmark-files", few)
+    assert contents(served.folder / "c") == clean
+
+
+def test_one_shot_without_consolidated_metadata_does_not_make_the_others_dear(few, served, clean):
+    (few / "1.zarr/.zmetadata").unlink()
+    mastprep("build", *options(served))
+    assert [key for _, key, _ in served.log if "3.zarr" in key and "/." in key] == ["few/3.zarr/.zmetadata"]
+    assert contents(served.folder / "c") == clean
+
+
+def test_signals_on_the_outlier_list_are_fetched_if_they_can_be(few, served):
+    cache = served.folder / "c"
+    (few / "outliers.yaml").write_text("1: [summary-ip]\n2: [summary-ip]\n")
+    served.fault = lambda key: "short" if key == CHUNK else None
+    mastprep("build", *options(served), "--outliers", few / "outliers.yaml")
+    served.log.clear()
+    mastprep("build", "--tasks", "1-2", "--outliers", "none", "--leave-out", "2", "--cache", cache)
+    assert not served.log
+
+
+def test_a_dry_run_that_could_read_no_shot_says_so(few, served):
+    mastprep("fetch", *options(served), "--shots", "1,")
+    served.fault = lambda key: 404 if "1.zarr" not in key else None
+    error = refusal("mastprep", "fetch", *options(served), "--shots", "2,3", "--dry-run")
+    assert "shot 2: the source does not have it" in error
+
+
 def test_a_server_that_stays_down_stops_the_command_and_what_came_is_kept(few, served, clean):
     served.fault = lambda key: 503 if len(served.log) > 40 else None
     assert "503" in refusal("mastprep", "build", *options(served), "--patience", 0.3)
@@ -100,7 +155,8 @@ def test_a_shot_that_keeps_failing_is_named_and_a_rerun_takes_only_that(few, ser
     cache, served.fault = served.folder / "c", lambda key: kind if key == CHUNK else None
     error = refusal("mastprep", "build", *options(served), "--patience", 0.3)
     assert re.search(r"shot 2: .*summary/ip/0", error) and message in error
-    assert (cache / "failed-shots.txt").read_text().startswith("2  # ")
+    assert ("--leave-out 2" in error) == (kind == "short")  # a network fault is no reason to go without a shot
+    assert (cache / "failed-shots.txt").read_text().startswith("2  # " if kind == "short" else "# 2  # ")
     assert not Manifest.load(cache).tasks and not list(cache.glob("stores/*/*"))
 
     reads, read, served.fault = [], Reader.read, lambda key: None
@@ -139,7 +195,7 @@ def test_an_absence_that_fails_a_shot_is_not_remembered(few, served, clean, key,
 
 def test_an_absent_chunk_is_counted_and_recheck_finds_it_later(few, served, clean):
     cache, served.fault = served.folder / "c", lambda key: 404 if key == CHUNK else None
-    mastprep("build", *options(served))
+    assert "The server lacks 1 chunks" in mastprep("build", *options(served))
     assert json.loads(mastprep("inspect", "--json", "--cache", cache))["signals"]["summary-ip"]["absent_chunks"] == 1
     served.fault = lambda key: None
     assert "Nothing had to be fetched" in mastprep("fetch", "--tasks", "1-2", "--cache", cache)

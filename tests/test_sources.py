@@ -115,6 +115,56 @@ def test_level2_gives_the_stores_that_v1_does_from_disk_or_a_server(few, tmp_pat
     )
 
 
+def test_a_level2_shot_that_was_rewritten_is_not_mixed_with_its_old_copy(few, tmp_path, served):
+    (other := tmp_path / "level2").mkdir()
+    shutil.copy(few / "split.csv", other)
+    WRITERS["zarr3"](to_level2(few / "1.zarr"), other / "1")
+    build(f"{served.url}/level2", tmp_path / "c", "1-2", "--shots", "1,")
+    shutil.rmtree(other / "1.zarr")
+    WRITERS["zarr3"](to_level2(few / "2.zarr"), other / "1")
+    assert "rewritten at the source" in refusal("mastprep", "build", "--tasks", "1-3", "--cache", tmp_path / "c")
+    mastprep("build", "--tasks", "1-2,1-3", "--cache", tmp_path / "c")
+    mastprep("clean", "--yes", "--cache", tmp_path / "c")
+    build(other, tmp_path / "new", "1-2,1-3", "--shots", "1,")
+    assert contents(tmp_path / "c") == contents(tmp_path / "new")
+
+
+def test_a_changed_zarr3_chunk_is_noticed_on_disk(few, tmp_path):
+    tree = to_level2(few / "1.zarr")
+    shutil.rmtree(few / "1.zarr")
+    WRITERS["zarr3"](tree, few / "1")
+    build(few, tmp_path / "c")
+    (few / "1.zarr/magnetics/flux_loop_flux/c/0/0").unlink()
+    assert "Stores: 0 built" not in build(few, tmp_path / "c")
+
+
+def test_a_damaged_netcdf_copy_is_found_and_fetched_again(few, tmp_path, served):
+    WRITERS["netcdf"](to_level2(few / "1.zarr"), few / "1")
+    shutil.rmtree(few / "1.zarr")
+    mastprep("fetch", "--source", f"{served.url}/few", "--shots", "1,", "--cache", tmp_path / "c")
+    (copy,) = tmp_path.glob("c/mirror/*/1.nc")
+    data = bytearray(copy.read_bytes())
+    data[len(data) // 2] ^= 1
+    copy.write_bytes(data)
+    assert "verify --repair" in refusal("mastprep", "build", "--tasks", "1-2", "--cache", tmp_path / "c")
+    assert "1.nc" in mastprep("verify", "--repair", "--cache", tmp_path / "c")
+    mastprep("build", "--tasks", "1-2", "--cache", tmp_path / "c")
+    assert copy.read_bytes() == (few / "1.nc").read_bytes()
+
+
+def test_an_array_that_lost_its_metadata_is_not_taken_for_absent(few, tmp_path):
+    (few / "2.zarr/summary/ip/.zarray").unlink()
+    error = refusal("mastprep", "build", "--tasks", "1-2", "--source", few, "--cache", tmp_path / "c")
+    assert "shot 2: summary/ip/.zarray is missing" in error
+
+
+def test_a_file_of_shots_need_not_last(few, tmp_path):
+    (tmp_path / "shots.txt").write_text("2\n")
+    build(few, tmp_path / "c", "1-2", "--shots", tmp_path / "shots.txt")
+    (tmp_path / "shots.txt").unlink()
+    assert "1 train, 0 val" in build(few, tmp_path / "c", "1-3")
+
+
 def test_v1_in_another_format_is_not_taken_for_level2(few, tmp_path):
     (other := tmp_path / "other").mkdir()
     shutil.copy(few / "split.csv", other)

@@ -1,7 +1,7 @@
 """The `mastprep` command. Each verb imports what it needs when it runs, so that `--help` is instant."""
 
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -173,18 +173,18 @@ def verify(cache: Path, repair: bool) -> None:
     from mastprep.clean import delete
     from tokacore.files import exclusive
 
-    (stores, faults), (copies, more) = checks.damaged_stores(cache), checks.damaged_copies(cache)
+    with exclusive(cache, wait=True) if repair and cache.exists() else nullcontext():
+        (stores, faults), (copies, more) = checks.damaged_stores(cache), checks.damaged_copies(cache)
+        faults |= more
+        for path, problem in faults.items():
+            click.echo(f"{path}: {problem}")
+            if repair:
+                delete(path)
     if not stores and not copies:
         raise UserError(f"{cache} holds nothing to verify: run `mastprep build`, or pass another --cache")
-    faults |= more
-    for path, problem in faults.items():
-        click.echo(f"{path}: {problem}")
     if faults and not repair:
         raise UserError(f"{len(faults):,} damaged: run `mastprep verify --repair`, then `mastprep build` again")
     if faults:
-        with exclusive(cache, wait=True):
-            for path in faults:
-                delete(path)
         click.echo(f"Deleted {len(faults):,}. Repeat `mastprep build` to replace them.")
         return
     click.echo(f"All {stores:,} stores{f' and {copies:,} mirrored shots' * bool(copies)} match their checksums.")
@@ -251,6 +251,8 @@ def _begin(cache: Path, dataset: "Dataset", cost: "Estimate", ignore_disk: bool,
     from tokacore.cache import Manifest
 
     text = cost.text(published().is_at(dataset.settings.source, dataset.settings.endpoint))
+    if dry_run and cost.failure:
+        raise cost.failure
     if dry_run or cost.is_large:
         click.echo(text if dry_run else f"{text}\n", err=not dry_run)
     if not ignore_disk:

@@ -56,7 +56,8 @@ class Dataset:
 
     def want(self, entry: Entry, names: Collection[str]) -> Want:
         """What to fetch for those signals."""
-        return entry, [self._hungriest[name] for name in self.reader.wanted(entry, names)]
+        wanted = self.reader.wanted(entry, names)
+        return Want(entry, *([self._hungriest[name] for name in part] for part in (wanted, {*names} - {*wanted})))
 
     @cached_property
     def _hungriest(self) -> dict[str, Signal]:
@@ -78,8 +79,14 @@ def open_dataset(settings: Settings, cache: Path, patience: float = 180) -> Iter
 
 def _dataset(settings: Settings, source: Source, cache: Path) -> Dataset:
     is_original = published().is_at(settings.source, settings.endpoint)
-    split = settings.split or ("source" if not is_original and source.split_file() else "official")
-    settings = settings.model_copy(update={"split": split})
+    if not settings.split:
+        guess = "source" if not is_original and source.split_file() else "official"
+        dataset = _dataset(settings.model_copy(update={"split": guess}), source, cache)
+        # A 404 from a server that had yet to serve anything proves little.
+        if guess == "official" and not is_original and source.split_file():
+            return _dataset(settings, source, cache)
+        return dataset
+    split = settings.split
     is_published = split in published().splits
     if split == "temporal" and settings.protocol == "paper":
         raise UserError("the paper protocol has no temporal split: pass --protocol revised or another --split")
@@ -89,6 +96,8 @@ def _dataset(settings: Settings, source: Source, cache: Path) -> Dataset:
     # Part of the archive on disk is expected. A shot that the user's own file or list asks for must be there.
     chosen = choose_shots(listed, settings.shots, lacking if is_published else set())
     left_out = named_shots(settings.leave_out, chosen)
+    if strangers := [word for word in settings.leave_out if word.isdecimal() and int(word) not in listed]:
+        note(f"--leave-out: the split has no shot {some(strangers)}.")
     if missing := sorted(lacking.intersection(chosen) - left_out):
         raise UserError(f"{settings.source} lacks shot {some(missing)} of the split: add it, or pass --leave-out")
     if not (used := chosen.keys() - left_out):

@@ -27,6 +27,7 @@ class Estimate:
     stores: float  # still to be encoded
     joined: float  # the whole of the stores that those complete
     free: int
+    failure: FaultyShot | None  # if every shot that was looked at failed, so that the figures mean nothing
 
     @property
     def disk(self) -> float:
@@ -57,15 +58,18 @@ def estimate(
 ) -> Estimate:
     """Each store comes with the number of its shots that are still to be encoded, and of all its shots."""
 
+    failures = []
+
     def survey(want: Want) -> Survey | None:
         try:
-            return source.survey(*want)
-        except FaultyShot:  # the job itself will name it
+            return source.survey(want)
+        except FaultyShot as error:  # the job itself will name it
+            failures.append(error)
             return None
 
     strata: dict[bool, list[Want]] = {}
     for want in wants:
-        strata.setdefault(source.started(want[0]), []).append(want)
+        strata.setdefault(source.started(want.entry), []).append(want)
     requests, download, surveys, pool = 0.0, 0.0, [], ThreadPoolExecutor(SAMPLE)
     try:
         for members in strata.values():
@@ -73,7 +77,7 @@ def estimate(
             found = [(want, result) for want, result in zip(sample, pool.map(survey, sample), strict=True) if result]
             requests += sum(result.requests for _, result in found) * len(members) / max(1, len(found))
             download += sum(result.download for _, result in found) * len(members) / max(1, len(found))
-            surveys += [({signal.name for signal in want[1]}, result.seconds) for want, result in found]
+            surveys += [({signal.name for signal in want.signals}, result.seconds) for want, result in found]
     finally:
         pool.shutdown(wait=False)
 
@@ -94,4 +98,5 @@ def estimate(
         sum(size * pending for size, pending, _ in sizes),
         sum(size * count for size, _, count in sizes),
         shutil.disk_usage(cache).free,
+        min(failures, key=str) if failures and not surveys else None,
     )

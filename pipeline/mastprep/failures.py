@@ -11,16 +11,25 @@ FAILED = "failed-shots.txt"
 
 
 def settle(cache: Path, failures: Sequence[FaultyShot]) -> None:
-    """Raise if there are any, and list them in a file that `--shots` and `--leave-out` can read."""
+    """Raise if there are any, and list them in a file from which `--leave-out` reads only the corrupt ones."""
     log = cache / FAILED
     if not failures:
         log.unlink(missing_ok=True)
         return
-    reasons = dict(sorted((error.args[0], " ".join(error.args[1].split())) for error in failures))
-    write_text(log, "".join(f"{shot}  # {reason}\n" for shot, reason in reasons.items()))
-    (first, reason), *others = reasons.items()
-    more = f" Shot {some(shot for shot, _ in others)} failed too: see {log}." if others else ""
-    raise UserError(
-        f"shot {first}: {reason}.{more} The other shots' work is kept, and the same command tries only what failed. "
-        f"To go on without a shot that is corrupt at the source, add --leave-out {first}"
+    rows = sorted((shot, " ".join(reason.split()), passing) for shot, reason, passing in (e.args for e in failures))
+    write_text(log, "".join(f"{'# ' * passing}{shot}  # {reason}\n" for shot, reason, passing in rows))
+    (first, reason, _), *others = rows
+    more = f" Shot {some(shot for shot, *_ in others)} failed too: see {log}." if others else ""
+    corrupt = [shot for shot, _, passing in rows if not passing]
+    way_out = (
+        f". To go on without a shot that is corrupt at the source, add --leave-out {corrupt[0]}" if corrupt else ""
     )
+    raise UserError(
+        f"shot {first}: {reason}.{more} The other shots' work is kept, "
+        f"and the same command tries only what failed{way_out}"
+    )
+
+
+def failed_shots(cache: Path) -> list[int]:
+    log = cache / FAILED
+    return [int(line.lstrip("# ").split()[0]) for line in log.read_text().splitlines()] if log.exists() else []

@@ -8,7 +8,7 @@ import numpy as np
 from tabulate import tabulate
 
 from mastprep.clean import disk_bytes, unused
-from mastprep.failures import FAILED
+from mastprep.failures import failed_shots
 from tokacore.cache import SPLITS, Manifest
 from tokacore.catalogue import Signal
 from tokacore.errors import UserError, some
@@ -46,7 +46,6 @@ def inventory(cache: Path) -> dict[str, Any]:
     for store in stores.values():
         if store.attributes["kind"] == "timeline":
             timelines.setdefault(store.attributes["signal"]["name"], []).append(store)
-    failed = cache / FAILED
     return {
         "settings": manifest.settings or manifest.pending,
         "unbuilt_settings": {
@@ -58,7 +57,7 @@ def inventory(cache: Path) -> dict[str, Any]:
         "shots": {split: len(splits[split]["shot"]) for split in SPLITS if split in splits},
         **{kind: sum(s.attributes["tally"].get(kind, 0) for s in splits.values()) for kind in ("synthetic", "level2")},
         "left_out": sorted(shot for store in splits.values() for shot in store.attributes["left_out"]),
-        "failed": [int(line.split()[0]) for line in failed.read_text().splitlines()] if failed.exists() else [],
+        "failed": failed_shots(cache),
         "tasks": tasks,
         "signals": {name: _signal(own) | {"token": codecs.get(name)} for name, own in sorted(timelines.items())},
         "saturated_coefficients": sum(store.attributes["tally"].get("saturated", 0) for store in stores.values()),
@@ -96,8 +95,8 @@ def describe(held: dict[str, Any]) -> str:
     kinds = "".join(f"; {held[kind]:,} {kind}" for kind in ("synthetic", "level2") if held[kind])
     facts = {
         "Source": settings["source"],
-        "Settings": "; ".join(f"{key} {settings[key]}" for key in ("protocol", "split", "shots", "codecs")),
-        "Not built yet": "; ".join(f"{key} {value}" for key, value in held["unbuilt_settings"].items()),
+        "Settings": "; ".join(f"{key} {settings[key]:.60}" for key in ("protocol", "split", "shots", "codecs")),
+        "Not built yet": "; ".join(f"{key} {value!s:.200}" for key, value in held["unbuilt_settings"].items()),
         "Shots": ", ".join(f"{count:,} {split}" for split, count in held["shots"].items()) + kinds,
         "Left out": some(held["left_out"], 20),
         "Failed": some(held["failed"], 20),

@@ -21,7 +21,7 @@ from safetensors.numpy import save
 
 from mastprep.dataset import Reader
 from mastprep.plan import StorePlan
-from mastprep.sources.base import Entry, FaultyShot
+from mastprep.sources.base import Entry, FaultyShot, blame
 from tokacore.encode import Rows
 from tokacore.errors import UserError
 from tokacore.files import atomic, scratch_path, write_text
@@ -109,14 +109,16 @@ def write_parts(
     for entry, key in group:
         try:
             shot, kind, size = reader.read(entry, names)
+            with blame(entry.id):
+                encoded = [store.rows(shot) for store in stores]
         except FaultyShot as error:
             failures.append(FaultyShot(*error.args))  # without the traceback, which holds the shot's data
             continue
         total += size
         done.append((entry.id, key))
-        for store, rows in zip(stores, results, strict=True):
-            rows.append(store.rows(shot))
-            rows[-1].tally.update(kind)
+        for own, rows in zip(encoded, results, strict=True):
+            own.tally.update(kind)
+            rows.append(own)
     if done:
         name = fingerprint(done)
         write_text(cache / PARTS / f"{name}.json", json.dumps(done))

@@ -52,7 +52,7 @@ def choose_shots(shots: dict[int, Split], text: str, lacking: Collection[int] = 
     if strangers := [word for word in singles if int(word) not in shots]:
         raise UserError(f"--shots: the split has no shot {strangers[0]}; choose others, or another --split")
     if not (chosen := named_shots(words, present) | named_shots(singles, shots)):
-        raise UserError(f"--shots {text} leaves no shot of the split: choose others, or `all`")
+        raise UserError(f"--shots {text:.60} leaves no shot of the split: choose others, or `all`")
     return {shot: split for shot, split in shots.items() if shot in chosen}
 
 

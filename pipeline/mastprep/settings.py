@@ -53,8 +53,8 @@ class Settings(Record):
                 if not isfile(given[key]):
                     raise UserError(f"--{key} {given[key]} is no file, and not one of {', '.join(names)}")
                 given[key] = realpath(given[key])
-        if isfile(given.get("shots", "")):
-            given["shots"] = realpath(given["shots"])
+        if isfile(given.get("shots", "")):  # the file may not last; the comma keeps a lone shot from being a count
+            given["shots"] = ",".join(shot_words(given["shots"], "--shots")) + ","
         for key in given.keys() & {"source", "endpoint", "benchmark_files"}:
             given[key] = _place(key, given[key])
 

@@ -16,8 +16,9 @@ from tokacore.terminal import readable
 
 
 def fetch_summary(dataset: Dataset) -> str:
-    requests, size = dataset.source.tally()
-    return f"Fetched {readable(size)} in {requests:,} requests." if requests else ""
+    requests, size, absent = dataset.source.tally()
+    lacks = f" The server lacks {absent:,} chunks, as it does those with no data; `fetch --recheck` asks again."
+    return f"Fetched {readable(size)} in {requests:,} requests.{lacks * bool(absent)}" if requests else ""
 
 
 def build_summary(built: Build) -> str:

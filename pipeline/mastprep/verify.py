@@ -4,12 +4,12 @@ from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
-from zipfile import ZipFile
 
 import numpy as np
 from numpy.typing import NDArray
 from tabulate import tabulate
 
+from mastprep.sources import mirror
 from tokacore.cache import Manifest
 from tokacore.files import CONFIGS, read_toml
 from tokacore.integrity import damage
@@ -40,19 +40,11 @@ def damaged_stores(cache: Path) -> tuple[int, dict[Path, str]]:
 
 
 def damaged_copies(cache: Path) -> tuple[int, dict[Path, str]]:
-    """The same for the mirror's zips."""
-
-    def fault(path: Path) -> str | None:
-        try:
-            with ZipFile(path) as archive:
-                return (member := archive.testzip()) and f"{member} does not match its checksum"
-        except Exception as error:  # a damaged directory fails in many ways
-            return f"it cannot be read ({error})"
-
-    paths, pool = sorted(cache.glob("mirror/*/*.zip")), ThreadPoolExecutor(8)
+    """The same for the mirror's shots."""
+    paths, pool = sorted([*cache.glob("mirror/*/*.zip"), *cache.glob("mirror/*/*.nc")]), ThreadPoolExecutor(8)
     try:
         found = progress(
-            "Checking the mirror", len(paths), "shot", iterable=pool.map(fault, paths), delay=2, leave=False
+            "Checking the mirror", len(paths), "shot", iterable=pool.map(mirror.fault, paths), delay=2, leave=False
         )
         return len(paths), {path: problem for problem, path in zip(found, paths, strict=True) if problem}
     finally:

@@ -24,6 +24,7 @@ from tokacore.objects import Corrupt, Fetch, Wanted
 MAX_CHUNKS = 10_000  # in one array; the archive's have up to about a hundred
 ROOTS = (".zmetadata", "zarr.json", ".zgroup")  # what marks a shot: Zarr 2 consolidated, Zarr 3, Zarr 2
 _CODECS = ("blosc", "zstd", "lz4", "zlib", "gzip", "crc32c", "vlen-utf8")  # numcodecs has more, pickle among them
+_SLACK = 64  # bytes that a checksum or a header may add to a chunk
 
 
 @dataclass(frozen=True)
@@ -67,7 +68,7 @@ class _Chunked(Array):
         count = math.prod(self.chunk)
         try:
             for codec in self.codecs:
-                data = _expand(codec, data, count * (256 if self.dtype.hasobject else self.dtype.itemsize) + 64)
+                data = _expand(codec, data, count * (256 if self.dtype.hasobject else self.dtype.itemsize) + _SLACK)
             flat: NDArray[Any] = data if self.dtype.hasobject else np.frombuffer(data, self.dtype)
             if len(flat) != count:
                 raise ValueError(f"it has {len(flat):,} values, and the metadata says {count:,}")
@@ -97,6 +98,8 @@ def _expand(codec: str, data: Any, limit: int) -> Any:
     elif codec == "zstd":  # RFC 8878, section 3.1.1.1
         single, width, dictionary = view[4] >> 5 & 1, view[4] >> 6, view[4] & 3
         claimed = number(6 - single + (0, 1, 2, 4)[dictionary], (single, 2, 4, 8)[width])
+        if not single and not width:  # written as a stream, which states no size
+            return numcodecs.Zstd().decode(data, bytearray(limit - _SLACK))
     elif codec in ("lz4", "vlen-utf8"):
         claimed = number(0, 4)
     if claimed > limit:
@@ -139,6 +142,8 @@ def zarr_tree(fetch: Fetch, paths: Collection[str], root: str | None = None) -> 
         meta |= documents(".zattrs", *(f"{path}/{file}" for path in paths for file in (".zarray", ".zattrs")))
     if not meta:
         raise UserError("it is not a Zarr group")
+    if halves := [path for path in paths if f"{path}/.zattrs" in meta and f"{path}/.zarray" not in meta]:
+        raise UserError(f"{halves[0]}/.zarray is missing")
     arrays = {
         path: _version2(path, meta[f"{path}/.zarray"], meta.get(f"{path}/.zattrs", {}))
         for path in paths

@@ -34,8 +34,12 @@ def entries(names: Iterable[str]) -> dict[int, Entry]:
     return {int(m[1]): Entry(int(m[1]), m[0]) for suffix in reversed(SUFFIXES) for m in matches if m[2] == suffix}
 
 
+class Unreachable(UserError):
+    """Says nothing about the data: another try may succeed."""
+
+
 class FaultyShot(UserError):
-    """Its arguments are the shot's number and what is wrong, with the signal where there is one."""
+    """Its arguments are the shot's number, what is wrong (with any signal), and whether the fault may pass."""
 
     def __str__(self) -> str:
         return f"shot {self.args[0]}: {self.args[1]}"
@@ -52,10 +56,20 @@ def blame(shot: int, signal: str = "") -> Iterator[None]:
         if isinstance(error, OSError) and error.errno in (errno.ENOSPC, errno.EDQUOT, errno.EFBIG, errno.EROFS):
             raise
         problem = error if isinstance(error, UserError) else f"it cannot be read ({type(error).__name__}: {error})"
-        raise FaultyShot(shot, f"{signal}: {problem}" if signal else str(problem)) from None
+        text = f"{signal}: {problem}" if signal else str(problem)
+        raise FaultyShot(shot, text, isinstance(error, Unreachable)) from None
 
 
-Want = tuple[Entry, Sequence[Signal]]
+class Want(NamedTuple):
+    entry: Entry
+    signals: Sequence[Signal]
+    spare: Sequence[Signal] = ()  # on the outlier list: fetched for the sake of other lists, but they may be corrupt
+
+
+class Tally(NamedTuple):
+    requests: int = 0
+    bytes: int = 0
+    absent: int = 0  # chunks
 
 
 class Survey(NamedTuple):
@@ -99,17 +113,17 @@ class Source(ABC):
         """Whether any of the shot is on the shelf."""
         return True
 
-    def survey(self, entry: Entry, signals: Sequence[Signal]) -> Survey:
-        with blame(entry.id), self.shelf.open(entry, signals) as shot:
+    def survey(self, want: Want) -> Survey:
+        with blame(want.entry.id), self.shelf.open(want.entry, want.signals) as shot:
             return Survey(shot.seconds)
 
     def pull(self, wants: Sequence[Want], *, recheck: bool = False) -> Generator[tuple[Entry, FaultyShot | None]]:
         """Bring shots onto the shelf, yielding each as it arrives or fails."""
-        yield from ((entry, None) for entry, _ in wants)
+        yield from ((want.entry, None) for want in wants)
 
-    def tally(self) -> tuple[int, int]:
-        """The requests made and the bytes fetched."""
-        return 0, 0
+    def tally(self) -> Tally:
+        """Of this command's fetching."""
+        return Tally()
 
     def close(self) -> None:  # noqa: B027
         """Stop fetching."""

@@ -78,7 +78,9 @@ class Local(Source):
         for inside in [f"/{path}" for path in array_paths()] if entry.name.endswith(".zarr") else [""]:
             with suppress(FileNotFoundError, NotADirectoryError):
                 times.append(os.stat(root + inside).st_mtime_ns)  # pathlib is several times slower
-        return times
+        if os.path.exists(f"{root}/zarr.json"):  # Zarr 3 keeps chunks in folders of their own
+            times += [os.stat(at).st_mtime_ns for path in array_paths() for at, _, _ in os.walk(f"{root}/{path}/c")]
+        return sorted(times)
 
 
 def _members(path: Path, folder: Path) -> list[Entry]:

@@ -1,8 +1,8 @@
 """The local copy of what was fetched: one file a shot.
 
-A shot that the server holds as one file is that file. For a Zarr folder, each object is saved in `<id>.part/` as it
-arrives, so that a killed command loses only the requests in flight. When a round is complete they move into the
-uncompressed `<id>.zip`, whose `absent.json` lists the keys that the server lacks.
+A shot that the server holds as one file is that file, with a checksum beside it unless it is a zip. For a Zarr folder,
+each object is saved in `<id>.part/` as it arrives, so that a killed command loses only the requests in flight. When a
+round is complete they move into the uncompressed `<id>.zip`, whose `absent.json` lists the keys that the server lacks.
 """
 
 import json
@@ -15,10 +15,12 @@ from pathlib import Path
 from urllib.parse import quote
 from zipfile import BadZipFile, ZipFile, ZipInfo
 
+from xxhash import xxh3_64_hexdigest
+
 from mastprep.sources.base import Entry, Shelf
 from tokacore.catalogue import Signal
 from tokacore.errors import UserError
-from tokacore.files import atomic
+from tokacore.files import atomic, write_text
 from tokacore.objects import Corrupt, Wanted, from_zip
 from tokacore.shots import Shot, array_paths, open_shot
 from tokacore.zarrs import zarr_tree
@@ -37,11 +39,13 @@ class Mirror(Shelf):
     @contextmanager
     def open(self, entry: Entry, signals: Iterable[Signal]) -> Iterator[Shot]:
         path = self.file(entry)
-        if path.name == entry.name:
-            with open_shot(path, entry.name, signals) as shot:
-                yield shot
-            return
         try:
+            if path.name == entry.name:
+                if path.suffix == ".nc" and (problem := fault(path)):
+                    raise BadZipFile(problem)
+                with open_shot(path, entry.name, signals) as shot:
+                    yield shot
+                return
             with ZipFile(path) as archive:
                 settled, read = {*archive.namelist(), *json.loads(archive.read(ABSENT))}, from_zip(archive)
 
@@ -53,6 +57,27 @@ class Mirror(Shelf):
                 yield Shot(zarr_tree(fetch, array_paths(), self.root), signals)
         except BadZipFile as error:
             raise UserError(f"its copy {path} is damaged ({error}): run `mastprep verify --repair`") from None
+
+
+def save_whole(path: Path, data: bytes) -> None:
+    if path.suffix == ".nc":
+        write_text(path.with_suffix(".xxh3"), xxh3_64_hexdigest(data))
+    with atomic(path) as scratch, scratch.open("wb") as file:
+        file.write(data)
+        file.flush()
+        os.fsync(file.fileno())
+
+
+def fault(path: Path) -> str | None:
+    """What is wrong with a shot's copy."""
+    try:
+        if path.suffix == ".nc":
+            intact = xxh3_64_hexdigest(path.read_bytes()) == path.with_suffix(".xxh3").read_text()
+            return None if intact else "it does not match its checksum"
+        with ZipFile(path) as archive:
+            return (member := archive.testzip()) and f"{member} does not match its checksum"
+    except Exception as error:  # a damaged directory fails in many ways
+        return f"it cannot be read ({error})"
 
 
 class Copy(ExitStack):
@@ -109,6 +134,10 @@ class Copy(ExitStack):
                 self._entry(key).unlink(missing_ok=True)
             if all(name.endswith(".tmp") for name in os.listdir(self._journal)):
                 shutil.rmtree(self._journal)
+
+    def discard(self) -> None:
+        shutil.rmtree(self._journal, ignore_errors=True)
+        self._path.unlink(missing_ok=True)
 
     def _entry(self, key: str) -> Path:
         return self._journal / quote(key, safe="")

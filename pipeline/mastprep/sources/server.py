@@ -16,6 +16,7 @@ from typing import Any, TypeVar
 
 from tenacity import AsyncRetrying, retry_if_exception, stop_after_attempt, stop_after_delay, wait_random_exponential
 
+from mastprep.sources.base import Unreachable
 from tokacore.errors import UserError
 from tokacore.objects import Corrupt, Wanted
 from tokacore.terminal import note
@@ -30,10 +31,6 @@ PAUSES, DOUBTFUL_PAUSES = (0.2, 0.8, 2.0), (0.2, 0.8, 2.0, *[0.2] * 6)
 T = TypeVar("T")
 Check = Callable[[bytes], object]
 Landmark = tuple[str, str]  # the key of an object that exists, and its first bytes in hexadecimal
-
-
-class Unreachable(UserError):
-    """Says nothing about the data: another try may succeed."""
 
 
 class Server:
@@ -118,28 +115,38 @@ class Server:
     async def _object(self, key: str, check: Check) -> bytes | None:
         """A 404 or a corrupt body may pass, so it must be repeated to be believed.
 
-        A gateway in trouble says the same of everything, so some request must also succeed between two of the times.
+        A gateway in trouble says the same of everything, so other requests must succeed before and after the last time.
         """
-        claims, first = Counter[bool](), math.inf
+        claims = Counter[bool]()
         while True:
-            vouched = self._served > first or not self.landmark
             try:
                 data = await self._retried(key, partial(self._body, key, check))
             except (FileNotFoundError, Corrupt) as claim:
-                absent, first = isinstance(claim, FileNotFoundError), min(first, time.monotonic())
+                absent, claimed = isinstance(claim, FileNotFoundError), time.monotonic()
                 pauses = (DOUBTFUL_PAUSES if self._doubted else PAUSES)[claims[absent] :]
                 claims[absent] += 1
-                if not pauses and vouched:
+                await asyncio.sleep(pauses[0] if pauses else PAUSES[0])
+                if len(pauses) <= 1 and await self._is_well(key, claimed) and not pauses:
                     self._failing = None
                     if absent:
                         return None
                     raise
-                await asyncio.sleep(pauses[0] if pauses else 0)
-                if len(pauses) <= 1 and self.landmark and self._served <= first:
-                    await self._retried(key, self._look)
             else:
                 self._doubted |= bool(claims)
                 return data
+
+    async def _is_well(self, key: str, since: float) -> bool:
+        """Whether a request sent since then succeeds at once. If not, this waits until one does."""
+        looks = 0
+
+        async def look() -> None:
+            nonlocal looks
+            looks += 1
+            await self._look()
+
+        if self.landmark and self._served <= since:
+            await self._retried(key, look)
+        return looks <= 1
 
     async def _look(self) -> None:
         """Fail unless the server still serves the landmark."""
