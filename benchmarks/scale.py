@@ -17,7 +17,7 @@ from mastprep.synth.archive import make_shot
 
 LARGE = ("cc_field", "omv_voltage", "saddle_voltage", "horizontal_cam", "dalpha", "psi")
 TRAINING = "--recipe demo --models FT-Tiny --tasks 2-1 --set train.epochs=1 --set pretrain.epochs=1"
-TRAINING += " --set train.min_steps=1 --set pretrain.min_steps=1"
+TRAINING += " --set train.min_steps=1 --set pretrain.min_steps=1 --set pretrain.shots=30"
 
 
 def small_archive(folder: Path, numbers: list[int]) -> None:

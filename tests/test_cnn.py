@@ -10,7 +10,8 @@ from tokacore.chunks import Chunking
 from tokacore.layout import Layout
 from tokacore.tasks import select, tasks
 from tokacore.windows import length
-from tokatrain.cnn import CNN, InputNorm
+from tokatrain.cnn import CNN
+from tokatrain.convolutions import Convolution, InputNorm, Pool, Transposed
 from tokatrain.objective import Batches
 from tokatrain.recipe import load_recipe
 
@@ -38,11 +39,25 @@ def test_every_task_trains_on_a_single_window(protocol, device):
     for task in TASKS:
         model = new_cnn(task, protocol).to(device)
         layout = model.layout
-        outputs = model([torch.randn(1, 1, *model.extents[column], device=device) for column in layout.task.given])
+        outputs = model([torch.randn(1, *model.extents[column], 1, device=device) for column in layout.task.given])
         for name, output in zip(layout.task.outputs, outputs, strict=True):
             assert output.shape == (1, length(layout.task, "output", layout.signals[name]), *layout.signals[name].shape)
         sum(output.square().mean() for output in outputs).backward()
         assert all(p.grad.isfinite().all() for p in model.parameters())
+
+
+@pytest.mark.parametrize("extent", [(1,), (20,), (21,), (22,), (5, 18), (7, 1), (5, 9, 4)])
+def test_the_layers_equal_torchs(extent):
+    torch.manual_seed(0)
+    x, dims, functions = torch.randn(2, *extent, 4), len(extent), torch.nn.functional
+    down, wider = Convolution(dims, 4, 6), tuple(3 * n - 1 - n % 2 for n in extent)
+    up, first = Transposed(4, 6, wider), x.movedim(-1, 1)
+    expected = [
+        getattr(functions, f"conv{dims}d")(first, down.weight, down.bias, 3, 1),
+        getattr(functions, f"conv_transpose{dims}d")(first, up.weight, up.bias, 3, 1, 1)[(..., *map(slice, wider))],
+        getattr(functions, f"max_pool{dims}d")(first, 2, 2, 1),
+    ]
+    torch.testing.assert_close([layer(x).movedim(-1, 1) for layer in (down, up, Pool())], expected)
 
 
 def test_an_inputs_statistics_remember_a_rare_burst():
@@ -59,7 +74,7 @@ def test_a_long_history_is_cut_to_its_last_50_ms(cache):
     model = CNN(data.layout)
     batch = dict(zip(data.layout.task.given, model.read(data, windows), strict=True))
     for column, samples in {("input", "summary-ip"): 200, ("actuator", "summary-power_nbi"): 600}.items():
-        assert torch.equal(batch[column][:, 0], data.values(*column, windows)[:, -samples:, 0, 0].nan_to_num(0))
+        assert torch.equal(batch[column][..., 0], data.values(*column, windows)[:, -samples:, 0, 0].nan_to_num(0))
 
 
 @pytest.mark.parametrize(("task", "samples"), [("2-1", 20), ("4-4", 100)])

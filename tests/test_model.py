@@ -10,6 +10,7 @@ from torch import nn
 from helpers import CPU, SMALL, devices, gradient, windows_of
 from tokacore.codecs import DCT3D, Identity
 from tokatrain.backbone import Backbone, attend, dropout
+from tokatrain.cnn import CNN
 from tokatrain.coders import Coder, coder
 from tokatrain.data import Target
 from tokatrain.hardware import Splitter
@@ -17,7 +18,7 @@ from tokatrain.loss import coefficient_error, shares
 from tokatrain.mmt import MMT
 from tokatrain.objective import Batches, Objective
 from tokatrain.recipe import load_recipe
-from tokatrain.train import schedule
+from tokatrain.train import Learner, schedule
 
 EXACT = (*SMALL, "model.dropout=0", "model.attention_dropout=0", "train.precision=float32")
 JOB = load_recipe("default", EXACT).job("Scratch", "1-1")
@@ -57,7 +58,7 @@ def test_the_backbone_equals_torchs_encoder(seed, device):
 def test_attention_with_dropout_averages_to_attention_without():
     torch.manual_seed(0)
     q, k, v = torch.randn(3, 1, 2, 6, 8)
-    mask = torch.tensor([True, True, False, True, True, False])[None, None, None]
+    mask = torch.tensor([1.0, 1, 0, 1, 1, 0]).log()[None, None, None]
     noisy = attend(*(x.expand(20_000, -1, -1, -1) for x in (q, k, v)), mask, 0.2)
     assert noisy.std(dim=0).min() > 0.01
     torch.testing.assert_close(noisy.mean(dim=0, keepdim=True), attend(q, k, v, mask, 0.0), atol=0.03, rtol=0)
@@ -98,7 +99,7 @@ def test_masked_tokens_change_neither_loss_nor_gradient(cache, task, junk, devic
     data, rng = windows_of(cache, task, "train", torch.device(device)), np.random.default_rng(0)
     windows, model = rng.choice(len(data), 24), new_model(data)
     inputs = data.inputs(windows, model.draw(24, plan(token_dropout=0.2), rng))
-    assert not inputs.mask.all() and any(target.values.isnan().any() for target in data.targets(windows))
+    assert not inputs.mask.all() and any(target.values is not None for target in data.targets(windows))
 
     def run(inputs):
         model.zero_grad()
@@ -118,8 +119,8 @@ def test_a_windows_prediction_does_not_depend_on_its_batch(cache):
     keep = model.draw(2, plan(token_dropout=0.5), np.random.default_rng(0))
     keep[1] = True
     alone = data.inputs(windows[:1], keep[:1])
-    assert alone.longest < 0.9 * data.layout.slot_count  # so its gaps are closed
-    together = model(replace(data.inputs(windows, keep), longest=data.layout.slot_count))
+    assert alone.mask.sum() < 0.9 * data.layout.slot_count  # so its gaps are closed
+    together = model(data.inputs(windows, keep))
     torch.testing.assert_close(model(alone), [output[:1] for output in together])
 
 
@@ -130,9 +131,9 @@ def test_the_loss_in_signal_space_agrees_with_the_papers(cache, truncated):
     torch.manual_seed(0)
     values, prediction = torch.randn(1, 5, 65, 65), torch.randn(1, codec.size, requires_grad=True)
     coefficients = torch.from_numpy(codec.encode(values.permute(0, 2, 3, 1).numpy()))
-    one, none = torch.tensor([0]), torch.arange(0)
-    whole = coefficient_error(coder(codec, CPU), prediction, Target(one, coefficients, none, values[:0]))
-    partial = coefficient_error(coder(codec, CPU), prediction, Target(none, coefficients[:0], one, values))
+    yes = torch.tensor([True])
+    whole = coefficient_error(coder(codec, CPU), prediction, Target(yes, coefficients))
+    partial = coefficient_error(coder(codec, CPU), prediction, Target(~yes, coefficients, torch.tensor([0]), values))
     torch.testing.assert_close(whole, nn.functional.mse_loss(prediction, coefficients))
     torch.testing.assert_close(torch.autograd.grad(whole, prediction), torch.autograd.grad(partial, prediction))
     assert partial > whole if truncated else torch.isclose(partial, whole)
@@ -146,11 +147,11 @@ def test_each_output_is_averaged_over_the_windows_that_have_it():
 
 @pytest.mark.parametrize("through_numpy", [False, True])
 def test_gaps_in_a_target_pull_the_prediction_nowhere(through_numpy):
-    codec, none = DCT3D.whole((6, 1, 4)), torch.arange(0)
+    codec = DCT3D.whole((6, 1, 4))
     torch.manual_seed(0)
     values, prediction = torch.randn(1, 4, 6, 1), torch.randn(1, 24, requires_grad=True)
     values[:, :, 2] = torch.nan
-    target = Target(none, prediction[:0].detach(), torch.tensor([0]), values)
+    target = Target(torch.tensor([False]), torch.ones(1, 24), torch.tensor([0]), values)
     coefficient_error(Coder(codec) if through_numpy else coder(codec, CPU), prediction, target).backward()
     pull = np.abs(codec.decode(prediction.grad.numpy()))[0].max(axis=(1, 2))
     assert (pull > 1e-3).tolist() == [True, True, False, True, True, True] and pull[2] < 1e-6
@@ -217,13 +218,52 @@ def test_the_papers_group_4_batch_is_split(cache):
 
 
 @devices
-def test_tables_copied_to_the_device_give_the_same_batches(cache, device):
-    mapped = windows_of(cache, "3-2", "train")
-    resident = windows_of(cache, "3-2", "train", torch.device(device), resident_bytes=1 << 30)
-    windows = np.random.default_rng(0).choice(len(mapped), 30)
-    batches = [(data.inputs(windows).tokens, list(map(vars, data.targets(windows)))) for data in (mapped, resident)]
-    assert [any(map(torch.is_tensor, data._tables.values())) for data in (mapped, resident)] == [False, True]
-    torch.testing.assert_close(*batches, atol=0, rtol=0, equal_nan=True, check_device=False)
+@pytest.mark.parametrize(("task", "raw"), [("2-3", False), ("3-2", False), ("4-5", False), ("3-1", True)])
+def test_resident_tables_and_replayed_steps_give_the_gradients_of_plain_ones(cache, task, raw, device):
+    objectives, rng = [], np.random.default_rng(0)
+    for where, room in ((CPU, 0), (torch.device(device), 1 << 30)):
+        data = windows_of(cache, task, "train", where, room=room, baseline=raw)
+        torch.manual_seed(0)
+        model = (CNN(data.layout) if raw else MMT(data.layout, JOB.model)).to(where)
+        if raw:
+            model.backbone[0].p = 0
+        objectives.append(Objective(model, data, plan(target_dropout=0.2), training=True))
+        objectives[-1].splitter.most = 100
+        assert bool(data.resident) == bool(room)
+    for step, count in enumerate([6, 6, 5, 6, 5, 5]):
+        windows = rng.choice(len(data), count)
+        results = [
+            (one.step(windows, np.random.default_rng(step)).cpu(), gradient(one.model).cpu()) for one in objectives
+        ]
+        for plain, other in zip(*results, strict=True):
+            assert (plain - other).norm() < 2e-3 * plain.norm()
+    assert device == "cpu" or len(objectives[1].replayed._graphs) == 2
+
+
+@pytest.mark.parametrize("task", ["2-1", "4-5"])
+def test_a_step_on_resident_tables_never_looks_at_their_values(cache, task):
+    """As a CUDA graph requires. Tensors on the meta device have shapes alone, so any look would raise."""
+    data = windows_of(cache, task, "train", torch.device("meta"), room=1 << 30)
+    model, windows = new_model(data), np.arange(4)
+    errors = model.errors(model(data.inputs(windows)), data, windows, data.has_target(windows))
+    errors.sum().backward()
+    assert errors.is_meta and errors.shape == (len(data.layout.task.outputs),)
+
+
+def test_flat_parameters_learn_as_separate_ones_do(cache):
+    data, phase = windows_of(cache, "2-1", "train"), JOB.train.phases[0]
+    ours, stock = new_model(data), new_model(data)
+    learner = Learner(ours, data, phase, plan(clip=0.1))
+    groups = [{"params": block.parameters(), "lr": phase.rates[name]} for name, block in stock.named_children()]
+    optimizer = torch.optim.AdamW(groups, weight_decay=JOB.train.weight_decay)
+    for step in range(3):
+        learner.objective.step(np.arange(step, 200, 9), np.random.default_rng(0))
+        for mine, theirs in zip(ours.parameters(), stock.parameters(), strict=True):
+            theirs.grad = mine.grad.clone()
+        assert nn.utils.clip_grad_norm_(stock.parameters(), 0.1) > 0.1
+        optimizer.step()
+        learner.update(1.0)
+    torch.testing.assert_close(ours.state_dict(), stock.state_dict())
 
 
 def test_dropout_takes_input_tokens_and_whole_chunks_but_no_actuator(cache):

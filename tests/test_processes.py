@@ -43,7 +43,7 @@ def gradients(cache):
     torch.manual_seed(0)
     for name, model in {"MMT": MMT(data.layout, job.model), "CNN": CNN(data.layout)}.items():
         objective = Objective(model, data, job.train, training=True)
-        objective.network, objective.splitter.most = team.parallel(model), 8 if team.size() > 1 else 100
+        objective.splitter.most = 8 if team.size() > 1 else 100
         if name == "CNN":  # batch norm and dropout depend on the piece by design
             model.train = lambda _: None
             for child in model.children():

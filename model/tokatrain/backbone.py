@@ -3,6 +3,9 @@
 Parameters have the names and shapes of `torch.nn.TransformerEncoder`'s, so either loads the other's weights.
 """
 
+import math
+from contextlib import nullcontext
+
 import torch
 from torch import Tensor, nn
 from torch.nn import functional as F
@@ -14,25 +17,39 @@ from tokatrain.job import Architecture
 _KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
 
 
+def _victims(x: Tensor, p: float) -> Tensor:
+    """Flat indices that hit each value with chance `p`. On the CPU, a draw for every value costs as much as a layer."""
+    return torch.randint(x.numel(), (round(math.log1p(-p) / math.log1p(-1 / max(2, x.numel()))),))
+
+
 def dropout(x: Tensor, p: float) -> Tensor:
-    """On the CPU, drawing a mask costs more than the layer that it follows, so each 64-bit draw serves four values."""
-    if not p or x.device.type != "cpu":
-        return F.dropout(x, p)
-    bits = torch.empty((x.numel() + 3) // 4, dtype=torch.int64).random_(-(2**63), None).view(torch.int16)
-    keep = bits[: x.numel()].view(x.shape).ge_(round(p * 65535) - 32768).to(x.dtype)
-    return (x * keep).mul_(1 / (1 - p))
+    if not p or not x.is_cpu:
+        return F.dropout(x, p) if p else x
+    return (x.reshape(-1) * (1 / (1 - p))).index_fill_(0, _victims(x, p), 0).view(x.shape)
 
 
-def attend(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, p: float) -> Tensor:
-    if q.device.type == "cpu" and (p or q.dtype == torch.bfloat16):
+def feed_forward(first: nn.Linear, second: nn.Linear, x: Tensor, p: float) -> Tensor:
+    """On (N, d), with ReLU and dropout between the layers."""
+    hidden = _linear(first, x)
+    if not p or not x.is_cpu:
+        return _linear(second, dropout(hidden.relu_(), p))
+    # ReLU passes no gradient at zero, so this needs no mask for the backward pass.
+    hidden.detach().view(-1).index_fill_(0, _victims(hidden, p), 0)
+    return F.linear(hidden.relu_(), second.weight * (1 / (1 - p)), second.bias)
+
+
+def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
+    if q.is_cpu and (p or (q.dtype == torch.bfloat16 and q.requires_grad)):
         # The CPU's fused kernel has no dropout, and in bfloat16 its backward pass is several times slower than this.
-        scores = ((q * q.shape[-1] ** -0.5) @ k.mT).add_(torch.where(mask, 0, -torch.inf).to(q.dtype))
+        scores = ((q * q.shape[-1] ** -0.5) @ k.mT).add_(bias)
         return dropout(scores.softmax(dim=-1), p) @ v
-    with sdpa_kernel(_KERNELS):
-        return F.scaled_dot_product_attention(q, k, v, mask, p)
+    with nullcontext() if q.is_cpu else sdpa_kernel(_KERNELS):
+        return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)
 
 
 class Attention(nn.Module):
+    """Rows of `x` (B, L, d) attend to all of it. `bias` (B, 1, L) is 0 for a token, and else minus infinity."""
+
     def __init__(self, size: Architecture) -> None:
         super().__init__()
         self.heads, self.dropout = size.heads, size.attention_dropout
@@ -41,12 +58,25 @@ class Attention(nn.Module):
         self.out_proj = nn.Linear(size.width, size.width)
         nn.init.zeros_(self.out_proj.bias)
 
-    def forward(self, rows: Tensor, x: Tensor, mask: Tensor) -> Tensor:
-        """`rows` (B, R, d) attend to `x` (B, L, d) where `mask` (B, L) is True."""
-        projections = zip((rows, x, x), self.in_proj_weight.chunk(3), self.in_proj_bias.chunk(3), strict=True)
-        q, k, v = (F.linear(*terms).unflatten(-1, (self.heads, -1)).transpose(1, 2) for terms in projections)
-        mixed = attend(q, k, v, mask[:, None, None], self.dropout * self.training)
-        return F.linear(mixed.transpose(1, 2).flatten(2), self.out_proj.weight, self.out_proj.bias)
+    def every_row(self, x: Tensor, bias: Tensor) -> Tensor:
+        packed = F.linear(x, self.in_proj_weight, self.in_proj_bias).view(*x.shape[:2], 3, self.heads, -1)
+        q, k, v = (part.transpose(1, 2) for part in packed.unbind(2))
+        mixed = attend(q, k, v, bias[:, None], self.dropout * self.training)
+        return _linear(self.out_proj, mixed.transpose(1, 2).flatten(2))
+
+    def first_row(self, x: Tensor, bias: Tensor) -> Tensor:
+        """(B, d). With one query, it is cheaper to project that and the mixture than every key and value."""
+        weights, biases = self.in_proj_weight.view(3, self.heads, -1, x.shape[2]), self.in_proj_bias.view(3, -1)
+        (to_q, to_k, to_v), (q_bias, _, v_bias) = weights.unbind(), biases.unbind()  # softmax cancels the keys' bias
+        q = F.linear(x[:, 0], to_q.flatten(0, 1), q_bias).view(len(x), self.heads, -1).transpose(0, 1)  # (head, B, e)
+        scores = torch.baddbmm(bias, torch.bmm(q, to_k).transpose(0, 1), x.mT, alpha=q.shape[2] ** -0.5)
+        shares = dropout(scores.softmax(dim=-1), self.dropout * self.training)  # (B, head, L)
+        mixed = torch.bmm(torch.bmm(shares, x).transpose(0, 1), to_v.mT).transpose(0, 1)  # (B, head, e)
+        return _linear(self.out_proj, (mixed + shares.sum(2, keepdim=True) * v_bias.view(self.heads, -1)).flatten(1))
+
+
+def _linear(layer: nn.Linear, x: Tensor) -> Tensor:
+    return F.linear(x, layer.weight, layer.bias)
 
 
 class Layer(nn.Module):
@@ -57,11 +87,12 @@ class Layer(nn.Module):
         self.linear1, self.linear2 = nn.Linear(size.width, size.feedforward), nn.Linear(size.feedforward, size.width)
         self.norm1, self.norm2 = nn.LayerNorm(size.width), nn.LayerNorm(size.width)
 
-    def forward(self, rows: Tensor, x: Tensor, mask: Tensor) -> Tensor:
-        p = self.dropout * self.training
-        rows = self.norm1(rows + dropout(self.self_attn(rows, x, mask), p))
-        out: Tensor = self.norm2(rows + dropout(self.linear2(dropout(self.linear1(rows).relu_(), p)), p))
-        return out
+    def forward(self, x: Tensor, bias: Tensor, *, first_only: bool = False) -> Tensor:
+        p, attention = self.dropout * self.training, self.self_attn
+        x, mixed = (x[:, 0], attention.first_row(x, bias)) if first_only else (x, attention.every_row(x, bias))
+        rows = self.norm1(x + dropout(mixed, p)).view(-1, x.shape[-1])
+        out: Tensor = self.norm2(rows + dropout(feed_forward(self.linear1, self.linear2, rows, p), p))
+        return out.view(x.shape)
 
 
 class Backbone(nn.Module):
@@ -71,8 +102,7 @@ class Backbone(nn.Module):
 
     def forward(self, x: Tensor, mask: Tensor) -> Tensor:
         """(B, L, d) to (B, d). Nothing reads the last layer's other rows, so they are not computed."""
-        *layers, last = self.layers
-        for layer in layers:
-            x = layer(x, x, mask)
-        first: Tensor = last(x[:, :1], x, mask)
-        return first[:, 0]
+        bias = torch.where(mask[:, None], 0, -torch.inf)
+        for number, layer in enumerate(self.layers, 1):
+            x = layer(x, bias, first_only=number == len(self.layers))
+        return x

@@ -87,14 +87,20 @@ class Checkpoint:
         )
         self.at = Position(epochs=(*at.epochs, epoch), stage=at.stage)
         if not self.at.since_best:
-            self.best = {name: value.to("cpu", copy=True) for name, value in self._model.state_dict().items()}
+            self.best = self._weights()
         return epoch
 
-    def save(self) -> None:
-        parts = {"model": self._model.state_dict(), "best": self.best, **self._optimizer.state_dict()["state"]}
-        tensors = {f"{part}/{name}": value for part, values in parts.items() for name, value in values.items()}
+    def log(self) -> None:
         write_text(self._folder / "log.jsonl", "".join(f"{epoch.model_dump_json()}\n" for epoch in self.at.epochs))
+
+    def save(self) -> None:
+        parts = {"model": self._weights(), "best": self.best, **self._optimizer.state_dict()["state"]}
+        tensors = {f"{part}/{name}": value for part, values in parts.items() for name, value in values.items()}
+        self.log()
         save_bytes(self._folder / CHECKPOINT, save(tensors, {"position": self.at.model_dump_json()}))
+
+    def _weights(self) -> dict[str, Tensor]:
+        return {name: value.clone() for name, value in self._model.state_dict().items()}
 
     def _restore(self) -> None:
         parts: dict[str, dict[str, Tensor]] = {"best": {}}

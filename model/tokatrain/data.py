@@ -2,7 +2,7 @@
 
 import math
 import tempfile
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -14,13 +14,14 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from tokacore.codecs import Codec, Identity
-from tokacore.encode import HALF_MAX
 from tokacore.errors import UserError
+from tokacore.halves import HALF_MAX
 from tokacore.layout import ABSENT, OWN, PARTIAL, Layout
 from tokacore.store import Store
 from tokacore.tasks import Role
 from tokacore.windows import length
 from tokatrain.coders import Coder, coder
+from tokatrain.tables import Numbers, sent, stretches, table_on, take
 
 Index = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -32,31 +33,33 @@ BLOCK_VALUES = 1 << 22  # encoded at once
 class Inputs:
     tokens: list[Tensor]  # for each stream, (window, position, K) float16; anything at all where masked
     mask: Tensor  # (window, slot), True for a token
-    longest: int  # the most tokens in any window, known here so that the model need not wait for the device
 
 
 @dataclass(frozen=True)
 class Target:
-    """One output of a batch. Windows in which nothing of it was measured are in neither group."""
+    """One output of a batch."""
 
-    whole: Tensor  # (n,) windows of the batch
-    coefficients: Tensor  # (n, K)
-    partial: Tensor  # (m,) windows of the batch
-    values: Tensor  # (m, T, H, W), NaN where not measured
+    whole: Tensor  # (window,), True where all of it was measured
+    coefficients: Tensor  # (window, K) float16; finite but arbitrary where it is not whole
+    partial: Tensor | None = None  # (m,) windows of the batch, among them all in which it has gaps
+    values: Tensor | None = None  # (m, T, H, W), NaN where not measured and in those other windows
 
 
 class Slices(NamedTuple):
     """Stretches of one signal's timelines."""
 
-    shot: Index
-    start: Index
+    shot: Numbers
+    start: Numbers
 
 
 class WindowSet:
     """One split of one task, as a model with the given `layout` sees it: perhaps fewer signals, or other codecs.
 
-    Tables are copied to the device as they are first used, up to `resident_bytes`. `hidden` inputs and actuators read
-    as unmeasured. With `baseline`, the windows are those that the CNN trains on, which have timelines and no tokens.
+    If its tables fit in `room` bytes they are `resident`: each is copied to the device when first used. A batch's
+    shapes then follow from its size alone, and reading it never waits for the device, as a CUDA graph requires.
+
+    `hidden` inputs and actuators read as unmeasured. A `raw` model reads timelines in place of tokens. With `baseline`,
+    the windows are those that the CNN trains on.
     """
 
     def __init__(
@@ -64,10 +67,11 @@ class WindowSet:
         cache: Path,
         path: str,
         device: torch.device,
-        resident_bytes: int = 0,
+        room: int = 0,
         *,
         layout: Layout | None = None,
         hidden: Collection[str] = (),
+        raw: bool = False,
         baseline: bool = False,
     ) -> None:
         self.store, self.device, self._hidden, self._baseline = Store(cache / path), device, hidden, baseline
@@ -78,11 +82,12 @@ class WindowSet:
         self._timelines = {name: Store(cache / attributes["timelines"][name]) for name in self.layout.signals}
         self._start = "baseline_start" if baseline else "start"
         self.shot = _shot_of_rows(self.store, self._start)  # of each window
-        slots = {(role, name): range(at.start, at.stop) for role, name, at in self.stored.streams}
-        self._slots = [slot for column in self.layout.task.given for slot in slots[column]]
+        self._streams = self.layout.streams
         self._outputs = [self.stored.task.outputs.index(name) for name in self.layout.task.outputs]
-        self._room = resident_bytes
-        self._tables: dict[tuple[Path, str], NDArray[Any] | Tensor] = {}
+        self._tables: dict[object, Tensor] = {}
+        needed = self._bytes(raw or baseline) if room else math.inf
+        self.resident = int(needed) if needed <= room else 0  # bytes
+        self._home = device if self.resident else torch.device("cpu")
 
     def __len__(self) -> int:
         return len(self.shot)
@@ -100,21 +105,21 @@ class WindowSet:
         """Of the outputs."""
         return [coder(self.layout.targets[name], self.device) for name in self.layout.task.outputs]
 
-    def inputs(self, windows: Index, keep: Flags | None = None) -> Inputs:
+    def inputs(self, windows: Numbers, keep: Numbers | None = None) -> Inputs:
         """`keep` is (window, slot), False for a token to drop."""
-        slots, shot = self.store["slots"][windows][:, self._slots], self.shot[windows, None]
+        windows, shot = self._locate(windows)
+        slots = self._table(self.store, "slots").index_select(0, windows).index_select(1, self._slot_facts[0])
+        rows = self._token_offsets.index_select(0, shot).index_select(1, self._slot_facts[1]) + slots
         tokens = []
-        for role, name, columns in self.layout.streams:
-            if name in self._hidden:
-                slots[:, columns] = ABSENT
-            slot, shared, own = slots[:, columns], self._tokens[name], f"{role}.{name}"
-            stream = self._take(shared, "tokens", shared.offsets("tokens")[shot] + slot, name)
-            if (stray := slot <= OWN).any():
-                rows = self.store.offsets(own)[shot] + OWN - slot
-                stream[tuple(map(self.tensor, np.nonzero(stray)))] = self._take(self.store, own, rows[stray], name)
-            tokens.append(stream)
-        mask = slots != ABSENT if keep is None else (slots != ABSENT) & keep
-        return Inputs(tokens, self.tensor(mask), int(mask.sum(axis=1).max()))
+        for role, name, columns in self._streams:
+            stream, own = take(self._table(self._tokens[name], "tokens", name), rows[:, columns]), f"{role}.{name}"
+            if self.store.offsets(own)[-1] and (at := self._among((slots[:, columns] <= OWN).any(dim=1))) is not None:
+                slot, first = slots[at, columns], self._offsets(self.store, own)[shot[at], None]
+                strays = take(self._table(self.store, own, name), first + OWN - slot)
+                stream[at] = torch.where(slot[..., None] <= OWN, strays, stream[at])
+            tokens.append(self.tensor(stream))
+        mask = (slots != ABSENT) & (self._slot_facts[2] > 0)
+        return Inputs(tokens, self.tensor(mask if keep is None else mask & self.index(keep)))
 
     def has_target(self, windows: Index) -> Flags:
         """(window, output)."""
@@ -127,80 +132,153 @@ class WindowSet:
         columns = [self.layout.task.outputs.index(name) for name in outputs]
         return np.flatnonzero(self.has_target(np.arange(len(self)))[:, columns].all(axis=1))
 
-    def targets(self, windows: Index, wanted: Flags | bool = True) -> list[Target]:
+    def targets(self, windows: Numbers, wanted: Numbers | None = None) -> list[Target]:
         """`wanted` is (window, output), False for a target to drop."""
-        targets, table = [], np.where(wanted, self.store["targets"][windows][:, self._outputs], ABSENT)
-        for name, row in zip(self.layout.task.outputs, table.T, strict=True):
-            codec = self.layout.targets[name]
-            if isinstance(codec, Identity) and codec != self.stored.targets[name]:  # the timeline is the target
-                row = np.where(row == ABSENT, ABSENT, PARTIAL)
-            whole, partial = np.flatnonzero(row >= 0), np.flatnonzero(row == PARTIAL)
-            coefficients = torch.empty(0, codec.size, device=self.device)
-            if len(whole):
-                rows = self.store.offsets(f"output.{name}")[self.shot[windows[whole]]] + row[whole]
-                coefficients = self._take(self.store, f"output.{name}", rows, name).float()
-            values = self.values("output", name, windows[partial])
-            targets.append(Target(self.tensor(whole), coefficients, self.tensor(partial), values))
+        windows, shot = self._locate(windows)
+        kinds = self._kept("targets", self._target_kinds).index_select(0, windows)
+        kinds = kinds if wanted is None else torch.where(self.index(wanted), kinds, ABSENT)
+        rows, gaps = self._target_offsets.index_select(0, shot) + kinds, kinds == PARTIAL
+        any_gaps = self._ever_gaps if self.resident else gaps.any(dim=0).tolist()
+        targets = []
+        for column, (name, whole, row) in enumerate(
+            zip(self.layout.task.outputs, self.tensor(kinds >= 0).T, rows.T, strict=True)
+        ):
+            coefficients = self.tensor(take(self._table(self.store, f"output.{name}", name), row))
+            if not any_gaps[column] or (at := self._among(gaps[:, column])) is None:
+                targets.append(Target(whole, coefficients))
+                continue
+            shot_of, start = self.slices("output", name, windows[at])
+            nowhere = torch.iinfo(torch.int32).min  # outside every shot, and so unmeasured
+            slices = Slices(shot_of, torch.where(gaps[at, column], self.index(start), nowhere))
+            values = self.samples(name, slices, self.layout.targets[name].shape[2])
+            targets.append(Target(whole, coefficients, self.tensor(at), values))
         return targets
 
-    def values(self, role: Role, name: str, windows: Index, last: int | None = None) -> Tensor:
+    def values(self, role: Role, name: str, windows: Numbers, last: int | None = None) -> Tensor:
         """(window, T, H, W) standardised float32 samples, or the `last` of them; NaN where unmeasured."""
         count = length(self.stored.task, role, self.stored.signals[name])
         shot, start = self.slices(role, name, windows)
         values = self.samples(name, Slices(shot, start + count - (last or count)), last or count)
         return values.fill_(torch.nan) if role != "output" and name in self._hidden else values
 
-    def slices(self, role: Role, name: str, windows: Index) -> Slices:
-        column = self.stored.task.columns.index((role, name))
-        return Slices(self.shot[windows], self.store[self._start][windows, column])
+    def slices(self, role: Role, name: str, windows: Numbers) -> Slices:
+        windows, shot = self._locate(windows)
+        return Slices(shot, self._table(self.store, self._start)[windows, self.stored.task.columns.index((role, name))])
 
     def chunks(self, name: str) -> Slices:
         """The chunks of a signal's token store."""
-        return Slices(_shot_of_rows(self._tokens[name], "tokens"), self._tokens[name]["first_sample"])
+        return Slices(_shot_of_rows(self._tokens[name], "tokens"), self._tokens[name]["first_sample"].copy())
 
     def samples(self, name: str, slices: Slices, count: int) -> Tensor:
         """(slice, count, H, W) float32, NaN where unmeasured or outside the shot."""
-        store = self._timelines[name]
-        if not len(slices.shot):  # a timeline that is never needed must not take room on the device
-            return torch.empty(0, count, *self.layout.signals[name].shape, device=self.device)
-        first, end = store.offsets("values")[slices.shot, None], store.offsets("values")[slices.shot + 1, None]
-        rows = first + slices.start[:, None] + np.arange(count)
-        values = self._take(store, "values", rows, name).float()
-        if ((rows[:, :1] < first) | (rows[:, -1:] >= end)).any():
-            values[self.tensor((rows < first) | (rows >= end))] = torch.nan
-        return values
+        store, (shot, start) = self._timelines[name], map(self.index, slices)
+        table, offsets = self._table(store, "values"), self._offsets(store, "values")
+        first, end = offsets[shot], offsets[shot + 1]
+        start = start + first
 
-    def tensor(self, array: NDArray[np.generic]) -> Tensor:
-        return torch.from_numpy(array).to(self.device, non_blocking=True)
+        def sample_by_sample(at: Tensor | slice) -> Tensor:
+            rows = start[at, None] + torch.arange(count, device=self._home)
+            outside = (rows < first[at, None]) | (rows >= end[at, None])
+            return take(table, rows).masked_fill_(outside[..., None, None], torch.nan)
 
-    def _take(self, store: Store, table: str, rows: Index, name: str) -> Tensor:
-        """Rows that do not exist give arbitrary values, which callers mask."""
-        if (store.path, table) not in self._tables:
-            self._tables[store.path, table] = self._table(store, table, name)
-        array = self._tables[store.path, table]
-        if isinstance(array, Tensor):
-            return array[self.tensor(rows.clip(0, len(array) - 1))]
-        if not len(array):
-            return self.tensor(np.zeros((*rows.shape, *array.shape[1:]), array.dtype))
-        return self.tensor(array.take(rows, axis=0, mode="clip"))
+        if self.resident or len(table) < count:
+            return self.tensor(sample_by_sample(slice(None))).float()
+        values = stretches(table, start, count)
+        if (overhanging := self._among((start < first) | (start + count > end))) is not None:
+            values[overhanging] = sample_by_sample(overhanging)
+        return self.tensor(values).float()
 
-    def _table(self, store: Store, table: str, name: str) -> NDArray[Any] | Tensor:
-        array = store[table]
-        if table.startswith("output."):
-            if self.layout.targets[name] != self.stored.targets[name]:
-                whole = np.flatnonzero(store["targets"][:, self.stored.task.outputs.index(name)] >= 0)
-                array = self._encoded(name, self.layout.targets[name], self.slices("output", name, whole))
-        elif table != "values" and self.layout.tokens[name] != self.stored.tokens[name]:
-            starts = store["first_sample" if table == "tokens" else f"{table}.first_sample"]
-            array = self._encoded(name, self.layout.tokens[name], Slices(_shot_of_rows(store, table), starts))
-        if not 0 < array.nbytes <= self._room:
-            return array
-        self._room -= array.nbytes
-        copy = torch.tensor(array[:1], device=self.device).new_empty(array.shape)
-        block = max(1, (64 << 20) // array[0].nbytes)  # so that the host never holds a second copy of a large table
-        for first in range(0, len(array), block):
-            copy[first : first + block] = torch.tensor(array[first : first + block])
-        return copy
+    def tensor(self, numbers: Numbers) -> Tensor:
+        """Where the model is."""
+        return sent(self.device, numbers)
+
+    def index(self, numbers: Numbers) -> Tensor:
+        """Where the tables are."""
+        return sent(self._home, numbers)
+
+    def _locate(self, windows: Numbers) -> tuple[Tensor, Tensor]:
+        """The windows and their shots."""
+        windows = self.index(windows)
+        return windows, self._kept("shot", lambda: self.shot).index_select(0, windows)
+
+    def _among(self, flags: Tensor) -> Tensor | None:
+        """The rows that are flagged, if any; or all rows, where shapes must not depend on values."""
+        if self.resident:
+            return torch.arange(len(flags), device=self._home)
+        return rows if len(rows := flags.nonzero()[:, 0]) else None
+
+    @cached_property
+    def _slot_facts(self) -> Tensor:
+        """(3, slot): its column in the store, its stream, and whether it is shown."""
+        stored = {(role, name): range(at.start, at.stop) for role, name, at in self.stored.streams}
+        facts = [
+            (column, number, name not in self._hidden)
+            for number, (role, name, _) in enumerate(self._streams)
+            for column in stored[role, name]
+        ]
+        return self.index(np.array(facts).T.copy())
+
+    @cached_property
+    def _token_offsets(self) -> Tensor:
+        """(shot, stream)."""
+        return self.index(np.stack([self._tokens[name].offsets("tokens") for _, name, _ in self._streams], axis=1))
+
+    @cached_property
+    def _target_offsets(self) -> Tensor:
+        """(shot, output)."""
+        return self.index(np.stack([self.store.offsets(f"output.{name}") for name in self.layout.task.outputs], axis=1))
+
+    def _target_kinds(self) -> NDArray[np.int32]:
+        """(window, output) rows of coefficients, or ABSENT or PARTIAL."""
+        kinds = np.ascontiguousarray(self.store["targets"][:, self._outputs])
+        for column, name in zip(kinds.T, self.layout.task.outputs, strict=True):
+            if self._is_timeline(name):
+                column[column >= 0] = PARTIAL
+        return kinds
+
+    @cached_property
+    def _ever_gaps(self) -> list[bool]:
+        return list((self._target_kinds() == PARTIAL).any(axis=0))
+
+    def _is_timeline(self, output: str) -> bool:
+        """Whether a recipe has made an output's own values its target."""
+        codec = self.layout.targets[output]
+        return isinstance(codec, Identity) and codec != self.stored.targets[output]
+
+    def _bytes(self, raw: bool) -> int:
+        """Of the tables that a model reads."""
+        layout, recoded = self.layout, self.layout != self.stored.only(self.layout.tokens, self.layout.targets)
+        total = sum(
+            self._timelines[name].bytes_of("values") for name in (layout.signals if raw or recoded else layout.targets)
+        )
+        total += sum(map(self.store.bytes_of, self.store.attributes["tables"]))
+        rows = {name: int(store.offsets("tokens")[-1]) for name, store in self._tokens.items() if not raw}
+        return total + sum(2 * count * layout.tokens[name].size for name, count in rows.items())
+
+    def _kept(self, key: object, make: Callable[[], NDArray[Any]]) -> Tensor:
+        if key not in self._tables:
+            self._tables[key] = table_on(self._home, make())
+        return self._tables[key]
+
+    def _offsets(self, store: Store, table: str) -> Tensor:
+        return self._kept((store, table, "offsets"), lambda: store.offsets(table))
+
+    def _table(self, store: Store, table: str, encoding: str = "") -> Tensor:
+        """One that holds coefficients names the signal that it is `encoding`."""
+        return self._kept(
+            (store, table), lambda: self._coefficients(store, table, encoding) if encoding else store[table]
+        )
+
+    def _coefficients(self, store: Store, table: str, name: str) -> NDArray[np.float16]:
+        is_target = table.startswith("output.")
+        codec, stored = ((of.targets if is_target else of.tokens)[name] for of in (self.layout, self.stored))
+        if codec == stored:
+            return store[table]
+        if is_target:
+            whole = np.flatnonzero(self._target_kinds()[:, self.layout.task.outputs.index(name)] >= 0)
+            return self._encoded(name, codec, self.slices("output", name, whole))
+        starts = store["first_sample" if table == "tokens" else f"{table}.first_sample"]
+        return self._encoded(name, codec, Slices(_shot_of_rows(store, table), starts.copy()))
 
     def _encoded(self, name: str, codec: Codec, slices: Slices) -> NDArray[np.float16]:
         """A table under another codec than the cache's, in a file that has no name and so outlives nothing."""

@@ -23,7 +23,8 @@ from tokatrain import team
 from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter, free_bytes
 from tokatrain.job import Codecs, Subset, chosen
-from tokatrain.predictors import references, trained
+from tokatrain.model import Model
+from tokatrain.predictors import Predictor, references, trained
 from tokatrain.results import (
     REFERENCES,
     Listing,
@@ -121,8 +122,7 @@ class Evaluator:
         origins = {label: self._origin(label, data, manifest) for label in predictors}
 
         def measure(labels: list[str]) -> dict[str, Scores]:
-            splitter = Splitter.fitting(data, None, training=False)
-            return score(data, {label: predictors[label] for label in labels}, splitter, self._outputs(data))
+            return self._score(data, {label: predictors[label] for label in labels}, None)
 
         return self._row(name, origins, outs, data.layout.targets, measure)
 
@@ -130,7 +130,7 @@ class Evaluator:
         """Score one task of the model in `root`."""
         name = run.layout.task.name
         run = run.restored(task_folder(root, name))
-        if isinstance(data := self._open(run.stores, run.layout), str):
+        if isinstance(data := self._open(run.stores, run.layout, raw=not run.job.model), str):
             return Row(name, remark=data)
         plain = run.model_copy(update={"job": run.job.model_copy(update={"codecs": Codecs()})})
         lineage = {
@@ -143,17 +143,21 @@ class Evaluator:
         def measure(_: list[str]) -> dict[str, Scores]:
             model = run.model(task_folder(root, name))
             predictors = {label: trained(model, run.job.train.precision, self.device)}
-            return score(data, predictors, Splitter.fitting(data, model, training=False), self._outputs(data))
+            return self._score(data, predictors, model)
 
         layout = run.layout if run.job.model else run.layout.with_codecs(lambda _, __, old: Identity(shape=old.shape))
         return self._row(name, {label: origin}, {label: out}, layout.targets, measure)
 
-    def _open(self, stores: dict[Split, str], layout: Layout | None) -> WindowSet | str:
+    def _score(self, data: WindowSet, predictors: dict[str, Predictor], model: Model | None) -> dict[str, Scores]:
+        splitter, outputs = Splitter.fitting(data, model, training=False), self._outputs(data)
+        return score(data, predictors, splitter, outputs, data.having(outputs))
+
+    def _open(self, stores: dict[Split, str], layout: Layout | None, *, raw: bool = False) -> WindowSet | str:
         """The windows to score, or why there are none."""
         if self.split in stores:
             room, shown = free_bytes(self.device) // 2, chosen(stored_signals(), self.signals.inputs)
             hidden = stored_signals().keys() - shown
-            data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, hidden=hidden)
+            data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, hidden=hidden, raw=raw)
             if not self._outputs(data):
                 return "none of those outputs"
             if len(data.having(self._outputs(data))):

@@ -86,7 +86,7 @@ class Experiment:
 
     def _train(self, item: Item) -> None:
         run, room = team.once(partial(self._prepare, item)), free_bytes(self.device)
-        data = open_split(self.cache, run, "train", self.device, int(0.4 * room))
+        data = open_split(self.cache, run, "train", self.device, int(0.6 * room))
         validation = open_split(self.cache, run, "val", self.device, int(0.1 * room))
         assert data
         if not validation:

@@ -13,10 +13,9 @@ from tokatrain import team
 from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter
 from tokatrain.job import Codecs
-from tokatrain.objective import Objective
 from tokatrain.plan import Item
 from tokatrain.predictors import trained
-from tokatrain.train import make_optimizer
+from tokatrain.train import Learner
 
 SHORT_STEPS = 100  # a plan with fewer is over about as soon as it could be timed
 
@@ -36,12 +35,14 @@ def _seconds(item: Item, cache: Path, device: torch.device, scoring: bool) -> fl
     layout = run.job.signals.of(WindowSet(cache, run.stores["train"], device).stored)
     data = WindowSet(cache, run.stores["train"], device, layout=layout, baseline=not run.job.model)
     model = run.model_copy(update={"layout": layout}).new_model().to(device)
-    objective, rng = Objective(model, data, plan, training=True), np.random.default_rng(0)
-    optimizer = make_optimizer(model, plan.phases[-1], plan)
+    learner, rng = Learner(model, data, plan.phases[-1], plan, regular=bool(run.job.model)), np.random.default_rng(0)
+    objective = learner.objective
 
     batch = math.ceil(item.windows * plan.epochs / item.steps)
     piece = rng.choice(len(data), math.ceil(batch / math.ceil(batch / (objective.splitter.most * team.size()))))
-    step = _timed(lambda: objective.step(piece, rng), device) * batch / len(piece) + _timed(optimizer.step, device)
+    step = _timed(lambda: objective.step(piece, rng), device) * batch / len(piece) + _timed(
+        lambda: learner.update(0), device
+    )
 
     some = np.arange(min(len(data), batch, Splitter.fitting(data, model, training=False).most))
     predict = trained(model, plan.precision, device)

@@ -10,6 +10,7 @@ import numpy as np
 import torch
 
 from tokacore.errors import UserError
+from tokacore.memory import keep_freed_memory
 from tokatrain.data import Index, WindowSet
 from tokatrain.model import Model
 
@@ -21,6 +22,7 @@ T = TypeVar("T")
 
 
 def pick_device(name: str) -> torch.device:
+    keep_freed_memory()
     if name == "auto":
         name = "cuda" if torch.cuda.is_available() else "cpu"
     if "LOCAL_RANK" in os.environ and name.startswith("cuda"):  # under torchrun, a GPU for each process
@@ -40,7 +42,7 @@ def autocast(device: torch.device, precision: str) -> torch.autocast:
     cuda = device.type == "cuda"
     native = torch.cuda.get_device_capability(device)[0] >= 8 if cuda else torch.cpu._is_avx512_bf16_supported()
     return torch.autocast(
-        device.type, torch.bfloat16, enabled=native if precision == "auto" else precision != "float32"
+        device.type, torch.bfloat16, native if precision == "auto" else precision != "float32", cache_enabled=False
     )
 
 
@@ -62,7 +64,8 @@ class Splitter:
     def fitting(cls, data: WindowSet, model: Model | None, *, training: bool) -> Self:
         values = 6 * sum(math.prod(codec.shape) for codec in data.layout.targets.values())
         values += model.activations(data.device, training=training) if model else 0
-        return cls(min(MOST_WINDOWS, max(1, (int(0.4 * free_bytes(data.device)) or CPU_BYTES) // (4 * values))))
+        room = int(0.5 * (free_bytes(data.device) - data.resident)) if data.device.type == "cuda" else CPU_BYTES
+        return cls(min(MOST_WINDOWS, max(1, room // (4 * values))))
 
     def run(self, count: int, work: Callable[[list[Index]], T], fewest: int = 1) -> T:
         """Call `work` with pieces of `range(count)`. If memory runs out, start it again with smaller ones."""

@@ -18,8 +18,9 @@ def masked_error(prediction: Tensor, values: Tensor) -> Tensor:
 
 def coefficient_error(coder: Coder, prediction: Tensor, target: Target) -> Tensor:
     """The mean squared error of an output's (B, K) coefficients, summed over the windows."""
-    total = (prediction.index_select(0, target.whole) - target.coefficients).square().mean(dim=1).sum()
-    if not len(target.partial):
+    error = torch.where(target.whole[:, None], prediction - target.coefficients, 0).view(-1)
+    total = error.dot(error) / prediction.shape[1]
+    if target.partial is None or target.values is None:
         return total
     # Encoding a target with gaps would mix measured values with fill, so it is compared in signal space.
     prediction = prediction.index_select(0, target.partial)

@@ -9,10 +9,11 @@ from tokacore.codecs import Codec
 from tokacore.layout import Layout
 from tokacore.records import fingerprint
 from tokatrain.backbone import Backbone
-from tokatrain.data import Flags, Index, Inputs, WindowSet
+from tokatrain.data import Flags, Inputs, WindowSet
 from tokatrain.job import Architecture, Training
 from tokatrain.loss import coefficient_error
 from tokatrain.model import Model
+from tokatrain.tables import Numbers
 
 
 def _key(name: str, codec: Codec) -> str:
@@ -30,6 +31,8 @@ def _mlp(*widths: int) -> nn.Sequential:
 
 
 class TokenEncoder(nn.Module):
+    terms: Tensor
+
     def __init__(self, layout: Layout, width: int) -> None:
         super().__init__()
         self.streams = [(*stream, layout.signals[stream.name].modality) for stream in layout.streams]
@@ -45,18 +48,32 @@ class TokenEncoder(nn.Module):
         self.position = nn.Parameter(torch.randn(layout.chunking.max_chunks, width))
         self.cls = nn.Parameter(torch.randn(width))
 
+        # A slot's label is the sum of its stream's vectors and its position's, so one product gives every label.
+        keys = [(kind, key) for kind, table in enumerate((self.signal, self.role, self.modality)) for key in table]
+        terms = torch.zeros(layout.slot_count, len(keys) + len(self.position))
+        for role, name, slots, modality in self.streams:
+            terms[slots, [keys.index(key) for key in enumerate((name, role, modality))]] = 1
+            terms[slots, len(keys) :] = torch.eye(slots.stop - slots.start, len(self.position))
+        self._counts = [slots.stop - slots.start for _, _, slots, _ in self.streams]
+        self.register_buffer("terms", terms, persistent=False)
+
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """(B, 1 + L, d) with the CLS row first, and its mask."""
-        rows = [self.cls.expand(len(inputs.mask), 1, -1)]
-        for (role, name, slots, modality), tokens, project in zip(
-            self.streams, inputs.tokens, self.projections.values(), strict=True
-        ):
-            tokens = torch.where(inputs.mask[:, slots, None], tokens, 0)  # NaN would pass through a product with 0
-            labels = self.signal[name] + self.role[role] + self.modality[modality] + self.position[: tokens.shape[1]]
-            rows.append(project(tokens.float()) + labels)
-        x, mask = torch.cat(rows, dim=1), F.pad(inputs.mask, (1, 0), value=True)
-        if inputs.longest < 0.9 * inputs.mask.shape[1]:  # attention ignores order, so close the gaps
-            order = (~mask).argsort(dim=1, stable=True)[:, : 1 + inputs.longest]
+        kind = "cuda" if self.cls.is_cuda else "cpu"
+        dtype = torch.get_autocast_dtype(kind) if torch.is_autocast_enabled(kind) else torch.float32
+        masks = inputs.mask[..., None].split(self._counts, dim=1)
+        rows = [
+            project(torch.where(mask, tokens, 0).to(dtype))  # NaN times 0 is NaN
+            for tokens, mask, project in zip(inputs.tokens, masks, self.projections.values(), strict=True)
+        ]
+        vectors = torch.stack([*self.signal.values(), *self.role.values(), *self.modality.values()])
+        with torch.autocast(kind, enabled=False):
+            labels = self.terms @ torch.cat([vectors, self.position])
+        x = torch.cat([self.cls.expand(len(inputs.mask), 1, -1), torch.cat(rows, dim=1) + labels], dim=1)
+        mask = F.pad(inputs.mask, (1, 0), value=True)
+        # Attention ignores order, so gaps can be closed. A GPU would have to be waited for, and gains little.
+        if x.is_cpu and (longest := int(mask.sum(dim=1).max())) < 0.97 * mask.shape[1]:
+            order = (~mask).argsort(dim=1, stable=True)[:, :longest]
             x, mask = x.gather(1, order[..., None].expand(-1, -1, x.shape[2])), mask.gather(1, order)
         return x, mask
 
@@ -78,7 +95,8 @@ class MMT(Model):
     def forward(self, inputs: Inputs) -> list[Tensor]:
         """Each output's (B, K) coefficients."""
         pooled = self.backbone(*self.encoder(inputs))
-        with torch.autocast(pooled.device.type, enabled=False):  # bfloat16's 8 bits would show in the scores
+        # In float32, since bfloat16's 8 bits would show in the scores.
+        with torch.autocast("cuda" if pooled.is_cuda else "cpu", enabled=False):
             latents = {modality: head(pooled.float()) for modality, head in self.heads.items()}
             return [adapt(latents[m]) for m, adapt in zip(self.modalities, self.adapters.values(), strict=True)]
 
@@ -91,10 +109,10 @@ class MMT(Model):
         keep[:, : signals * positions] = kept.reshape(count, signals * positions)
         return keep
 
-    def read(self, data: WindowSet, windows: Index, keep: Flags | None = None) -> Inputs:
+    def read(self, data: WindowSet, windows: Numbers, keep: Numbers | None = None) -> Inputs:
         return data.inputs(windows, keep)
 
-    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Index, wanted: Flags) -> Tensor:
+    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers, wanted: Numbers) -> Tensor:
         terms = zip(data.coders, predictions, data.targets(windows, wanted), strict=True)
         return torch.stack([coefficient_error(*term) for term in terms])
 

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from tokacore.layout import Layout
-from tokatrain.data import Flags, Index, WindowSet
+from tokatrain.data import Flags, WindowSet
 from tokatrain.job import Training
+from tokatrain.tables import Numbers
 
 
 class Model(nn.Module, ABC):
@@ -24,11 +25,11 @@ class Model(nn.Module, ABC):
         return np.ones((count, 0), bool)
 
     @abstractmethod
-    def read(self, data: WindowSet, windows: Index, keep: Flags | None = None) -> Any:
+    def read(self, data: WindowSet, windows: Numbers, keep: Numbers | None = None) -> Any:
         """A batch."""
 
     @abstractmethod
-    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Index, wanted: Flags) -> Tensor:
+    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers, wanted: Numbers) -> Tensor:
         """(output,) mean squared errors, summed over the (window, output) pairs that are wanted."""
 
     @abstractmethod

@@ -1,15 +1,15 @@
 """A model's loss on one split: which windows go together, and how they are shared out."""
 
 import math
-from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
-from tokacore.errors import UserError
 from tokatrain import team
 from tokatrain.data import Flags, Index, WindowSet
+from tokatrain.flat import Flat
+from tokatrain.graphs import Replayed
 from tokatrain.hardware import Splitter, autocast
 from tokatrain.job import Job, Training
 from tokatrain.loss import shares
@@ -30,7 +30,7 @@ class Batches:
         units = len(self.shots if plan.batch_unit == "shots" else self.windows)
         self.steps = max(math.ceil(units / size), min(plan.min_steps, len(self.windows)))  # in an epoch
         # Shrunken batches still mix many shots: batch norm over one or two would learn to rely on their statistics.
-        self._by_shot = plan.batch_unit == "shots" and self.steps == math.ceil(units / size)
+        self.by_shot = plan.batch_unit == "shots" and self.steps == math.ceil(units / size)
         # Rates shrink with the root of the batch size: at full rates, small batches make a post-norm model collapse.
         self.rate_scale = min(1.0, math.sqrt(units / min(plan.min_steps, len(self.windows)) / size))
 
@@ -38,24 +38,23 @@ class Batches:
         """In random order, so that every piece of a batch has fair batch-norm statistics."""
         rng = np.random.default_rng([self._seed, epoch])
         order = rng.permutation(len(self.windows))
-        if not self._by_shot:
+        if not self.by_shot:
             return np.array_split(self.windows[order], self.steps)
         step = (rng.permutation(len(self.shots)) % self.steps)[self._shot[order]]
         return np.split(self.windows[order[np.argsort(step, kind="stable")]], np.bincount(step).cumsum()[:-1])
 
 
-@dataclass
 class Objective:
-    model: Model
-    data: WindowSet
-    plan: Training
-    training: bool
+    """Recording CUDA graphs pays only if batches come in a few sizes, which `regular` promises."""
 
-    def __post_init__(self) -> None:
-        self.network: nn.Module = self.model  # or a wrapper that exchanges its gradients
-        self.splitter = Splitter.fitting(self.data, self.model, training=self.training)
-        self.weights = np.array([self.plan.weight(name) for name in self.data.layout.task.outputs])
-        self._autocast = autocast(self.data.device, self.plan.precision)
+    def __init__(self, model: Model, data: WindowSet, plan: Training, *, training: bool, regular: bool = True) -> None:
+        self.model, self.data, self.plan = model, data, plan
+        self.flat = Flat(model) if training else None
+        self.splitter = Splitter.fitting(data, model, training=training)
+        self.weights = np.array([plan.weight(name) for name in data.layout.task.outputs])
+        self._autocast = autocast(data.device, plan.precision)
+        on_gpu = data.device.type == "cuda" and data.resident and all(coder.gain for coder in data.coders)
+        self.replayed = Replayed(data.device) if on_gpu and regular else None
 
     def step(self, windows: Index, rng: np.random.Generator) -> Tensor:
         """Leave the model with the gradient of one batch, less what dropout takes. Every process draws the same."""
@@ -63,39 +62,35 @@ class Objective:
         wanted &= rng.random(wanted.shape) >= self.plan.target_dropout
         return self(windows, wanted, self.data.tensor(shares(wanted, self.weights)), keep)
 
-    def __call__(self, windows: Index, wanted: Flags, share: Tensor, keep: Flags | None = None) -> Tensor:
+    def __call__(self, windows: Index, wanted: Flags, share: Tensor, *keep: Flags) -> Tensor:
         """This process's part of the (output,) terms that sum to the loss.
 
         `share` comes from the counts of the whole batch, so the gradients of all pieces add up to the batch's.
         """
-        mine = np.arange(team.rank(), len(windows), team.size())
-        if not len(mine):  # a process with no window must still join in the exchange
-            mine, share = np.arange(1), share * 0
+        mine, training = np.arange(team.rank(), len(windows), team.size()), bool(self.flat)
 
         def accumulate(pieces: list[Index]) -> Tensor:
-            self.model.zero_grad()
+            if self.flat:
+                self.flat.gradient.zero_()
             total = torch.zeros_like(share)
-            for piece in pieces:
-                rows = mine[piece]
-                with team.exchanging(self.network, piece is pieces[-1]):
-                    batch = self.model.read(self.data, windows[rows], None if keep is None else keep[rows])
-                    with self._autocast:
-                        predictions = self.network(batch)
-                    terms = self.model.errors(predictions, self.data, windows[rows], wanted[rows]) * share
-                    if self.training:
-                        (terms.sum() * team.size()).backward()  # the exchange takes a mean
-                total += terms.detach()
+            for piece in filter(len, pieces):
+                rows = [self.data.index(array[mine[piece]]) for array in (windows, wanted, *keep)]
+                total += self.replayed(self._piece, share, *rows) if self.replayed else self._piece(share, *rows)
             return total
 
-        def without_retry(pieces: list[Index]) -> Tensor:
-            try:
-                return accumulate(pieces)
-            except torch.OutOfMemoryError:  # an exchange that has begun cannot begin again
-                remedy = "free it, or halve this regime's batch_size and double its accumulate"
-                raise UserError(f"a GPU ran out of memory on task {self.data.layout.task.name}: {remedy}") from None
+        if self.model.training != training:
+            self.model.train(training)
+        with torch.set_grad_enabled(training):
+            terms = self.splitter.run(len(mine), accumulate, self.plan.accumulate if training else 1)
+        if self.flat:
+            team.total(self.flat.gradient)
+        return terms
 
-        if self.model.training != self.training:
-            self.model.train(self.training)
-        work = accumulate if self.network is self.model else without_retry
-        with torch.set_grad_enabled(self.training):
-            return self.splitter.run(len(mine), work, self.plan.accumulate if self.training else 1)
+    def _piece(self, share: Tensor, windows: Tensor, wanted: Tensor, keep: Tensor | None = None) -> Tensor:
+        batch = self.model.read(self.data, windows, keep)
+        with self._autocast:
+            predictions = self.model(batch)
+        terms = self.model.errors(predictions, self.data, windows, wanted) * share
+        if self.flat:
+            self.flat.add_gradient(terms.sum())
+        return terms.detach()

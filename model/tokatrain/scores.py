@@ -18,10 +18,10 @@ from tokatrain.results import Scores
 
 @torch.no_grad()
 def score(
-    data: WindowSet, predictors: Mapping[str, Predictor], splitter: Splitter, outputs: Sequence[str]
+    data: WindowSet, predictors: Mapping[str, Predictor], splitter: Splitter, outputs: Sequence[str], windows: Index
 ) -> dict[str, Scores]:
     """Score every predictor in one pass, so that the truth is gathered once. Each window goes to one process."""
-    task, windows = data.layout.task, data.having(outputs)
+    task = data.layout.task
     mine = np.array_split(np.arange(len(windows)), team.size())[team.rank()]
 
     def measure(pieces: list[Index]) -> Tensor:

@@ -3,15 +3,14 @@
 import os
 import threading
 import time
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, ExitStack, contextmanager, nullcontext, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, redirect_stderr, redirect_stdout
 from datetime import timedelta
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch import distributed as dist
-from torch.nn.parallel import DistributedDataParallel
 
 from tokacore.errors import UserError
 
@@ -79,19 +78,10 @@ def total(values: Tensor) -> Tensor:
 
 def anyone(*flags: bool) -> list[bool]:
     """Whether each flag is set in some process."""
-    return [bool(count) for count in total(torch.tensor(flags, dtype=torch.int32)).tolist()]
+    return [bool(count) for count in (total(torch.tensor(flags, dtype=torch.int32)).tolist() if size() > 1 else flags)]
 
 
-def parallel(model: nn.Module) -> nn.Module:
-    """A wrapper that averages the gradients of the parameters that learn now."""
-    return DistributedDataParallel(model) if size() > 1 else model
-
-
-def exchanging(model: nn.Module, exchange: bool) -> AbstractContextManager[Any]:
-    return model.no_sync() if isinstance(model, DistributedDataParallel) and not exchange else nullcontext()
-
-
-def share_buffers(model: nn.Module) -> None:
-    """Give everyone the first process's batch-norm statistics, which are the ones that get saved."""
-    for buffer in model.buffers() if size() > 1 else ():
-        dist.broadcast(buffer, 0)
+def share(tensors: Iterable[Tensor]) -> None:
+    """Give everyone the first process's values."""
+    for tensor in tensors if size() > 1 else ():
+        dist.broadcast(tensor, 0)

@@ -3,6 +3,7 @@
 import math
 import signal
 import time
+from collections.abc import Iterable
 from pathlib import Path
 
 import numpy as np
@@ -21,6 +22,7 @@ from tokatrain.objective import Batches, Objective
 from tokatrain.recipe import Options
 
 LOOK_SECONDS = 2.0  # between looks at the losses, each of which waits for the device
+SAVING_SHARE = 0.03  # of the time, at most, goes on the checkpoints after epochs
 
 
 def schedule(step: int, steps: int, plan: Training) -> float:
@@ -31,15 +33,29 @@ def schedule(step: int, steps: int, plan: Training) -> float:
     return 1.0 if plan.schedule == "constant" else 0.5 * (1 + math.cos(math.pi * (step - rising) / (steps - rising)))
 
 
-def make_optimizer(model: Model, phase: Phase, plan: Training) -> torch.optim.Optimizer:
-    """For the blocks that learn in this phase. The others are frozen."""
-    groups = []
-    for name, block in model.named_children():
-        block.requires_grad_(name in phase.rates)
-        groups += [{"params": block.parameters(), "peak": rate} for key, rate in phase.rates.items() if key == name]
-    if not groups:
-        raise UserError("nothing would learn: every block that this model has is frozen")
-    return torch.optim.AdamW(groups, weight_decay=plan.weight_decay, fused=True)
+class Learner:
+    """Updates the blocks that learn in one phase. The others are frozen."""
+
+    def __init__(self, model: Model, data: WindowSet, phase: Phase, plan: Training, *, regular: bool = True) -> None:
+        for name, block in model.named_children():
+            block.requires_grad_(name in phase.rates)
+        if not any(parameter.requires_grad for parameter in model.parameters()):
+            raise UserError("nothing would learn: every block that this model has is frozen")
+        self.objective = Objective(model, data, plan, training=True, regular=regular)
+        assert self.objective.flat
+        self._flat, self._clip = self.objective.flat, plan.clip
+        groups = [
+            {"params": [self._flat.blocks[b]], "peak": r} for b, r in phase.rates.items() if b in self._flat.blocks
+        ]
+        self.optimizer = torch.optim.AdamW(groups, weight_decay=plan.weight_decay, fused=True)
+
+    def update(self, share: float) -> None:
+        """With the objective's gradient, at that share of the peak rates."""
+        if self._clip:
+            self._flat.clip(self._clip)
+        for group in self.optimizer.param_groups:
+            group["lr"] = group["peak"] * share
+        self.optimizer.step()
 
 
 class Trainer:
@@ -50,10 +66,11 @@ class Trainer:
     ) -> None:
         self.folder, self.job, self.model, self.options = folder, job, model.to(data.device), options
         self.batches, self.state = Batches(data, job), Checkpoint(folder, model)
-        self.objective = Objective(model, data, job.train, training=True)
-        self.held_out = Objective(model, validation, job.train, training=False) if validation else None
+        self.data, self.validation = data, validation
+        team.share(model.state_dict().values())
         self._losses: list[Tensor] = []  # (output,) terms of the steps since the last look; they stay on the device
         self._looked = self._saved = time.perf_counter()
+        self._saving = 0.0  # seconds that the last checkpoint took
 
     def run(self, title: str) -> dict[str, Tensor]:
         """The weights that validated best, or else the last."""
@@ -61,48 +78,48 @@ class Trainer:
         steps = plan.epochs * self.batches.steps
         with monitoring(title, self.folder, steps, self._steps, tensorboard=self.options.tensorboard) as monitor:
             for stage, phase in list(enumerate(plan.phases, 1))[state.at.stage - 1 :]:
-                optimizer = make_optimizer(self.model, phase, plan)
-                state.begin(stage, optimizer)
-                self.objective.network = self.model  # the last stage's wrapper must go before the next is made
-                self.objective.network = team.parallel(self.model)
-                while state.at.in_stage < phase.epochs and min(state.at.since_best, state.at.in_stage) < plan.patience:
-                    self._epoch(phase, optimizer, monitor)
+                self._stage(stage, phase, monitor)
+        self._check_weights(state.best.values())
         return state.best
+
+    def _stage(self, stage: int, phase: Phase, monitor: Monitor) -> None:
+        plan, state = self.job.train, self.state
+        learner = Learner(self.model, self.data, phase, plan, regular=not self.batches.by_shot)
+        held_out = Objective(self.model, self.validation, plan, training=False) if self.validation else None
+        state.begin(stage, learner.optimizer)
+        while state.at.in_stage < phase.epochs and min(state.at.since_best, state.at.in_stage) < plan.patience:
+            self._epoch(phase, learner, held_out, monitor)
 
     @property
     def _steps(self) -> int:
         """Taken and looked at, since the training began."""
         return len(self.state.at.epochs) * self.batches.steps + self.state.at.steps
 
-    def _epoch(self, phase: Phase, optimizer: torch.optim.Optimizer, monitor: Monitor) -> None:
+    def _epoch(self, phase: Phase, learner: Learner, held_out: Objective | None, monitor: Monitor) -> None:
         plan, at, steps = self.job.train, self.state.at, self.batches.steps
-        device, parameters = self.objective.data.device, [p for p in self.model.parameters() if p.requires_grad]
-        generator = torch.default_generator
-        if device.type == "cuda":
-            generator = torch.cuda.default_generators[parameters[0].device.index]
+        device = next(self.model.parameters()).device
+        generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         self._looked = time.perf_counter()  # an epoch's seconds leave out the set-up and checkpoint before it
         for step, windows in list(enumerate(self.batches.of(len(at.epochs))))[at.steps :]:
             # Dropout follows from the seed and the step, so a continued run equals an unbroken one.
             rng = np.random.default_rng([self.job.seed, len(at.epochs), step, 1])
             generator.manual_seed(int(rng.integers(2**62)) + team.rank())
-            self._losses.append(self.objective.step(windows, rng))
-            if plan.clip:
-                torch.nn.utils.clip_grad_norm_(parameters, plan.clip)
-            share = self.batches.rate_scale * schedule(at.in_stage * steps + step, phase.epochs * steps, plan)
-            for group in optimizer.param_groups:
-                group["lr"] = group["peak"] * share
-            optimizer.step()
+            self._losses.append(learner.objective.step(windows, rng))
+            learner.update(self.batches.rate_scale * schedule(at.in_stage * steps + step, phase.epochs * steps, plan))
             monitor.bar.update()
             self._attend(monitor)
         self._look(monitor)
-        val_loss = self._validate(self.held_out, monitor) if self.held_out else None
+        val_loss = self._validate(held_out, monitor) if held_out else None
         self._look(monitor)
         epoch = self.state.end_epoch(val_loss)
         monitor.bar.set_postfix(loss=epoch.loss, val_loss=val_loss, refresh=False)
-        self._save()
+        if team.anyone(SAVING_SHARE * (time.perf_counter() - self._saved) > self._saving)[0]:
+            self._save()
+        else:
+            team.once(self.state.log)
 
     def _validate(self, objective: Objective, monitor: Monitor) -> float:
-        team.share_buffers(self.model)
+        team.share(self.model.buffers())  # the batch-norm statistics that get saved
         data, everything = objective.data, np.arange(len(objective.data))
         wanted = data.has_target(everything)
         share = data.tensor(shares(wanted, objective.weights))
@@ -140,20 +157,20 @@ class Trainer:
         self._losses, self._looked = [], now
 
     def _check(self, terms: Tensor, when: str) -> None:
-        outputs = self.objective.data.layout.task.outputs
+        outputs = self.data.layout.task.outputs
         if bad := [name for name, finite in zip(outputs, terms.isfinite().tolist(), strict=True) if not finite]:
             raise self._diverged(f"the loss of {some(bad, 3)} is not finite {when}")
 
     def _save(self) -> None:
-        def save() -> None:
-            # A finite loss can have an infinite gradient, and the step that it spoils must not replace a good one.
-            largest = torch.nn.utils.get_total_norm(list(self.model.parameters()), math.inf)
-            if not largest.isfinite():
-                raise self._diverged(f"the weights are not finite after step {self._steps}")
-            self.state.save()
+        began = time.perf_counter()
+        self._check_weights(self.model.parameters())
+        team.once(self.state.save)
+        self._saved, self._saving = time.perf_counter(), time.perf_counter() - began
 
-        team.once(save)
-        self._saved = time.perf_counter()
+    def _check_weights(self, weights: Iterable[Tensor]) -> None:
+        """A finite loss can have an infinite gradient, and the step that it spoils must not replace a good one."""
+        if not torch.nn.utils.get_total_norm([w for w in weights if w.is_floating_point()], math.inf).isfinite():
+            raise self._diverged(f"the weights are not finite after step {self._steps}")
 
     def _diverged(self, what: str) -> UserError:
         return UserError(

@@ -17,6 +17,7 @@ from threadpoolctl import threadpool_limits
 
 from tokacore.cache import MANIFEST
 from tokacore.errors import UserError
+from tokacore.memory import keep_freed_memory
 from tokacore.terminal import note, progress
 
 if TYPE_CHECKING:
@@ -26,12 +27,7 @@ T = TypeVar("T")
 WORKER_BYTES = 2 << 30
 MOST_WORKERS = 32  # by default; a login node's cores are not all ours
 QUEUE = 256  # jobs handed to the scheduler at once, which holds each in memory
-_CONFIG = {
-    "distributed.worker.profile.enabled": False,
-    # Dask has glibc return freed memory at once, and faulting it in again for each array takes a third of a build.
-    "distributed.nanny.pre-spawn-environ.MALLOC_TRIM_THRESHOLD_": 512 << 20,
-    "distributed.nanny.pre-spawn-environ.MALLOC_MMAP_THRESHOLD_": 32 << 20,
-}
+_CONFIG = {"distributed.worker.profile.enabled": False}
 
 
 class Cluster(ExitStack):
@@ -134,4 +130,5 @@ def _ignore_interrupts() -> None:
 def call(job: Callable[[], T]) -> T:
     """On one thread: BLAS rounds differently on several, and a store's bytes must not depend on the cluster."""
     threadpool_limits(1, "blas")  # for good, since a worker's other threads may be in the middle of a job
+    keep_freed_memory()
     return job()

@@ -172,7 +172,7 @@ def _floor(codec: Codec, timeline: Timeline, starts: Indices) -> float:
     if codec.size == math.prod(codec.shape):
         return 0.0
     truth, measured = (
-        np.moveaxis(slices(values, starts, codec.shape[2]), 2, 0).reshape(len(starts), -1)
+        slices(values, starts, codec.shape[2]).reshape(len(starts), -1)
         for values in (timeline.filled, timeline.measured)
     )
     error = (codec.decode(codec.encode_slices(timeline.filled, starts)).reshape(truth.shape) - truth) * measured

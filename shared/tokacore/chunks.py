@@ -12,6 +12,7 @@ from tokacore.tasks import Role, Task
 from tokacore.windows import TEST_STRIDE, Windows, length
 
 TRAIN_GRID = 0.005  # seconds; divides every task's training stride and output length
+_TIES = np.array([-1e-3, 1e-3])  # samples; a tie may fall either way
 
 
 class Chunking(Record):
@@ -56,10 +57,16 @@ def shared_starts(protocol: Protocol, signal: Signal, timeline: Timeline, chunki
     """
     if not len(timeline.time):
         return np.empty(0, np.int64)
+    key = protocol.sampling, chunking.length, chunking.stride, test
+    if key in timeline.lattices:
+        return timeline.lattices[key]
     first, last = timeline.time[0], timeline.time[-1] + chunking.length + signal.dt
     step = chunking.lattice(test)
     ends = np.arange(0.0 if test else -first % step, last - first, step) / signal.dt  # in samples
     ends += {"nearest": 0.5, "compare": 1.0}[protocol.sampling]
     count = signal.samples(chunking.length)
-    starts = np.unique(np.floor([ends - 1e-3, ends + 1e-3])).astype(np.int64) - count  # ties may fall either way
-    return starts[timeline.holds("any", starts, count)]
+    starts = np.floor(ends[:, None] + _TIES).astype(np.int64).ravel() - count
+    starts.sort()
+    kept = timeline.holds("any", starts, count)
+    kept[1:] &= starts[1:] != starts[:-1]
+    return timeline.lattices.setdefault(key, starts[kept])

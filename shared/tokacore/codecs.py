@@ -8,7 +8,6 @@ from importlib.metadata import entry_points
 from typing import Annotated, Any, Self
 
 import numpy as np
-from numpy.lib.stride_tricks import sliding_window_view
 from numpy.typing import NDArray
 from pydantic import BeforeValidator, Field, PositiveInt, SerializeAsAny, model_validator
 from safetensors.numpy import load, save
@@ -34,12 +33,21 @@ def basis(n: int, keep: int) -> Array:
 
 
 def slices(values: NDArray[Any], starts: Indices, length: int) -> NDArray[Any]:
-    """(..., T) to (..., len(starts), length), with zeros where a slice overhangs."""
-    before = max(0, -starts.min(initial=0))
-    after = max(0, starts.max(initial=0) + length - values.shape[-1])
-    if before or after:
-        values = np.pad(values, [(0, 0)] * (values.ndim - 1) + [(before, after)])
-    return sliding_window_view(values, length, axis=-1)[..., starts + before, :]
+    """(H, W, samples) to (len(starts), H, W, length), with zeros where a slice overhangs."""
+    values, (*extent, samples) = np.ascontiguousarray(values), values.shape
+    if samples < length:
+        return slices(np.pad(values, [(0, 0), (0, 0), (0, length - samples)]), starts, length)
+    inside = np.minimum(np.maximum(starts, 0), samples - length)
+    every = np.ndarray(
+        (samples - length + 1, *extent, length), values.dtype, values, 0, values.strides[-1:] + values.strides
+    )
+    cut: NDArray[Any] = every[inside]
+    for row in (inside != starts).nonzero()[0]:  # a few, at the ends of the shot
+        start = int(starts[row])
+        part = values[..., max(start, 0) : max(start + length, 0)]
+        cut[row] = 0
+        cut[row, ..., max(-start, 0) : max(-start, 0) + part.shape[-1]] = part
+    return cut
 
 
 def _transform(values: Array, axis: int, keep: int) -> Array:
@@ -47,7 +55,7 @@ def _transform(values: Array, axis: int, keep: int) -> Array:
     if n == 1:
         return values
     if not by_product(n, keep):
-        return fft.dct(values, axis=axis, norm="ortho").take(range(keep), axis=axis)
+        return fft.dct(values, axis=axis, norm="ortho")[(slice(None),) * axis + (slice(keep),)]
     if axis == values.ndim - 1:
         return (values.reshape(-1, n) @ basis(n, keep).T).reshape(*shape[:-1], keep)
     stacked = values.reshape(math.prod(shape[:axis]), n, -1)
@@ -75,7 +83,7 @@ class Codec(Record):
 
     def encode_slices(self, values: Array, starts: Indices) -> Array:
         """(len(starts), K) from the slices of an (H, W, samples) timeline. There must be at least one."""
-        return self.encode(np.moveaxis(slices(values, starts, self.shape[2]), 2, 0))
+        return self.encode(slices(values, starts, self.shape[2]))
 
     @property
     def summary(self) -> str:
@@ -148,12 +156,14 @@ class DCT3D(Codec):
         return self.encode_slices(end_to_end, np.arange(len(chunks)) * self.shape[2])
 
     def encode_slices(self, values: Array, starts: Indices) -> Array:
-        # The spatial transforms commute with slicing, so they run once however much the slices overlap.
-        first = max(0, starts.min())
-        values = values[..., first : max(first, starts.max() + self.shape[2])]
-        values = _transform(_transform(values, 0, self.box[0]), 1, self.box[1])
-        cut = np.moveaxis(slices(values, starts - first, self.shape[2]), 2, 0)
-        flat = _transform(cut, 3, self.box[2]).reshape(len(starts), -1)
+        (h, w, t), length = self.box, self.shape[2]
+        if len(starts) * t < values.shape[2] / 2:  # time first, since that leaves little
+            kept = _transform(slices(values, starts, length), 3, t)
+            if self.shape[0] * self.shape[1] > 1:
+                kept = _transform(_transform(kept.transpose(1, 2, 0, 3), 0, h), 1, w).transpose(2, 0, 1, 3)
+        else:  # the spatial transforms commute with slicing, so they run once however much the slices overlap
+            kept = _transform(slices(_transform(_transform(values, 0, h), 1, w), starts, length), 3, t)
+        flat = kept.reshape(len(starts), -1)
         return flat[:, self.ranked] if self.ranked else flat
 
     def decode(self, tokens: Array) -> Array:

@@ -11,11 +11,11 @@ from numpy.typing import NDArray
 from tokacore.catalogue import Protocol, Signal
 from tokacore.chunks import Chunking, chunk_starts, shared_starts
 from tokacore.codecs import Codec
+from tokacore.errors import UserError
+from tokacore.halves import HALF_MAX, to_half
 from tokacore.layout import ABSENT, OWN, PARTIAL, Layout
 from tokacore.prepare import Indices, Timeline
 from tokacore.windows import find_windows
-
-HALF_MAX = float(np.finfo(np.float16).max)
 
 
 @dataclass
@@ -25,19 +25,28 @@ class Rows:
 
     def encode(self, table: str, codec: Codec, timeline: Timeline, starts: Indices) -> None:
         """Add a float16 table. A coefficient sums many samples, so it may saturate although no sample is absurd."""
-        tokens = codec.encode_slices(timeline.filled, starts) if len(starts) else np.empty((0, codec.size))
-        if saturated := np.count_nonzero(np.abs(tokens) > HALF_MAX):
-            self.tally["saturated"] += int(saturated)
+        if not len(starts):
+            self.tables[table] = np.empty((0, codec.size), np.float16)
+            return
+        tokens = codec.encode_slices(timeline.filled, starts)
+        if not (largest := np.abs(tokens).max()) <= HALF_MAX:
+            if np.isnan(largest):
+                raise UserError(f"the codec {codec.kind} gave NaN")
+            self.tally["saturated"] += int(np.count_nonzero(np.abs(tokens) > HALF_MAX))
             tokens = tokens.clip(-HALF_MAX, HALF_MAX)
-        self.tables[table] = tokens.astype(np.float16, order="C")
+        self.tables[table] = to_half(tokens)
 
 
 def timeline_rows(timeline: Timeline, test: bool) -> Rows:
-    values = np.moveaxis(timeline.values, -1, 0).astype(np.float32 if test else np.float16, order="C")
+    values: NDArray[Any] = timeline.values
+    if not test:
+        values = to_half(timeline.filled)
+        if timeline.has_gaps:
+            values[~timeline.measured] = np.nan
     first = timeline.time[:1] if len(timeline.time) else np.full(1, np.nan)
     extremes = [bound.reduce(timeline.values, axis=None, initial=np.nan) for bound in (np.fmin, np.fmax)]
     tables = {
-        "values": values,
+        "values": np.ascontiguousarray(values.transpose(2, 0, 1)),
         "first_time": first,
         "measured": np.array([np.count_nonzero(timeline.measured)], np.int64),
         "extremes": np.array([extremes], np.float32),
@@ -78,10 +87,11 @@ def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool) -> Row
     for (role, name), every, usable in zip(task.given, chunks, valid, strict=True):
         shared = shared_starts(layout.protocol, layout.signals[name], shot[name], layout.chunking, test)
         starts, usable = every[kept], usable[kept]
-        slot = np.searchsorted(shared, starts)
-        stray = usable & (np.append(shared, np.iinfo(np.int64).max)[slot] != starts)
-        own, row = np.unique(starts[stray], return_inverse=True)
-        slot[stray], slot[~usable] = OWN - row, ABSENT
+        slot = np.where(usable, shared.searchsorted(starts), ABSENT)
+        stray = usable & (shared.take(slot, mode="clip") != starts) if len(shared) else usable
+        if len(own := starts[stray]):
+            own, row = np.unique(own, return_inverse=True)
+            slot[stray] = OWN - row
         slots.append(slot)
         rows.encode(f"{role}.{name}", layout.tokens[name], shot[name], own)
         rows.tables[f"{role}.{name}.first_sample"] = own.astype(np.int32)
@@ -91,8 +101,8 @@ def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool) -> Row
         codec, starts = layout.targets[name], windows.starts["output", name][kept]
         # Coefficients would mix measured values with fill, so only whole targets get them; scores need none.
         whole = shot[name].holds("all", starts, codec.shape[2]) & (not test)
-        targets[:, column] = np.where(shot[name].holds("any", starts, codec.shape[2]), PARTIAL, ABSENT)
-        targets[whole, column] = np.arange(whole.sum())
+        others = np.where(shot[name].holds("any", starts, codec.shape[2]), PARTIAL, ABSENT)
+        targets[:, column] = np.where(whole, whole.cumsum() - 1, others)
         rows.encode(f"output.{name}", codec, shot[name], starts[whole])
 
     rows.tables.update(

@@ -1,5 +1,6 @@
 """Getting the objects of a Zarr shot out of a folder or a zip."""
 
+import os
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from zipfile import ZipFile
@@ -20,14 +21,17 @@ class Corrupt(UserError):
 
 def from_folder(folder: Path) -> Fetch:
     def fetch(wanted: Wanted) -> dict[str, bytes]:
-        sizes = {}
+        sizes, objects = {}, {}
         for key in wanted:
             try:
-                sizes[key] = (folder / key).stat().st_size
+                sizes[key] = os.stat(f"{folder}/{key}").st_size  # pathlib would take as long as the reading
             except (FileNotFoundError, NotADirectoryError):  # any other error says nothing about absence
                 continue
         _check_size(sizes)
-        return {key: (folder / key).read_bytes() for key in sizes}
+        for key in sizes:
+            with open(f"{folder}/{key}", "rb", buffering=0) as file:
+                objects[key] = file.readall()
+        return objects
 
     return fetch
 

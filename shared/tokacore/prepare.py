@@ -1,6 +1,6 @@
 """From a recorded signal to a standardised timeline, as a protocol prescribes."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
@@ -34,30 +34,44 @@ class Timeline:
     time: Floats  # (T,) seconds
     absurd: int = 0  # samples discarded as absurd
     absent_chunks: int = 0  # of its array
+    lattices: dict[object, Indices] = field(default_factory=dict, init=False, compare=False)  # every task asks again
 
     @cached_property
     def measured(self) -> NDArray[np.bool_]:
         return ~np.isnan(self.values)
 
     @cached_property
+    def has_gaps(self) -> bool:
+        return bool(np.isnan(self.values.max(initial=0)))
+
+    @cached_property
     def filled(self) -> NDArray[np.float32]:
         """The values, with the signal's mean in the gaps."""
-        return np.where(self.measured, self.values, np.float32(0))
+        if not self.has_gaps:
+            return self.values
+        filled = self.values.copy()
+        np.copyto(filled, 0, where=~self.measured)
+        return filled
 
     @cached_property
     def valid_times(self) -> Floats:
-        return self.time[np.diff(self._totals["any"]) > 0]
+        return self.time[self.measured.any(axis=(0, 1))] if self.has_gaps else self.time
 
     @cached_property
     def _totals(self) -> dict[str, Indices]:
-        flags = {"any": self.measured.any(axis=(0, 1)), "all": self.measured.all(axis=(0, 1))}
-        return {kind: np.concatenate([[0], np.cumsum(flag)]) for kind, flag in flags.items()}
+        """How many samples of each kind come before each."""
+        if not self.has_gaps:
+            return dict.fromkeys(("any", "all"), np.arange(len(self.time) + 1))
+        flags = np.zeros((2, len(self.time) + 1), np.int64)
+        flags[0, 1:], flags[1, 1:] = self.measured.any(axis=(0, 1)), self.measured.all(axis=(0, 1))
+        return dict(zip(("any", "all"), flags.cumsum(axis=1), strict=True))
 
     def holds(self, kind: Literal["any", "all"], start: Indices, length: Indices | int) -> NDArray[np.bool_]:
         """Whether any or all of the values in each range of samples were measured. Ranges may overhang."""
         totals = self._totals[kind]
-        count = totals.take(start + length, mode="clip") - totals.take(start, mode="clip")
-        return np.asarray(count > 0 if kind == "any" else count == length)
+        before, after = totals.take(start, mode="clip"), totals.take(start + length, mode="clip")
+        held: NDArray[np.bool_] = after > before if kind == "any" else after - before == length
+        return held
 
 
 def prepare(signal: Signal, recording: Recording | None) -> Timeline:
@@ -80,12 +94,13 @@ def prepare(signal: Signal, recording: Recording | None) -> Timeline:
             values = resample_boundary(values, steps.points)
         standard = np.empty((*signal.shape, len(time)), np.float32)
         np.multiply((values - signal.mean).reshape(standard.shape), 1 / signal.std, out=standard)
-    absurd = np.abs(standard) > steps.absurd
-    standard[absurd] = np.nan
+    wild = np.abs(standard) > steps.absurd
+    if absurd := int(np.count_nonzero(wild)):
+        standard[wild] = np.nan
     if steps.fill:
         gaps = np.isnan(standard)
         standard[gaps & ~gaps.all(axis=(0, 1))] = 0
-    return Timeline(standard, time, int(np.count_nonzero(absurd)), recording.absent_chunks)
+    return Timeline(standard, time, absurd, recording.absent_chunks)
 
 
 def on_grid(values: Floats, time: Floats, dt: float) -> tuple[Floats, Floats]:

@@ -178,11 +178,13 @@ class Store:
     def _offsets(self) -> NDArray[np.int64]:
         return np.pad(self["rows"].T, [(0, 0), (1, 0)]).cumsum(axis=1)
 
+    def bytes_of(self, table: str) -> int:
+        return int(math.prod(self._arrays[table]["shape"]) * np.dtype(self._arrays[table]["data_type"]).itemsize)
+
     def file(self, table: str) -> Path:
         """Of a table that has rows."""
-        shape, dtype = self._arrays[table]["shape"], np.dtype(self._arrays[table]["data_type"])
-        file = _data_file(self.path / table, len(shape))
-        if not file.is_file() or file.stat().st_size <= math.prod(shape) * dtype.itemsize:
+        file = _data_file(self.path / table, len(self._arrays[table]["shape"]))
+        if not file.is_file() or file.stat().st_size <= self.bytes_of(table):
             raise Damaged(self.path, f"table {table} is missing or cut short")
         return file
 
@@ -206,7 +208,7 @@ class Store:
         shape, dtype = tuple(self._arrays[table]["shape"]), np.dtype(self._arrays[table]["data_type"])
         if not shape[0]:
             return np.empty(shape, dtype)
-        if math.prod(shape) * dtype.itemsize <= BLOCK_BYTES:
+        if self.bytes_of(table) <= BLOCK_BYTES:
             self.check(table)
             return np.fromfile(self.file(table), dtype, math.prod(shape)).reshape(shape)
         return np.asarray(np.memmap(self.file(table), dtype, "r", shape=shape))
