@@ -14,6 +14,7 @@ from torch import nn
 
 from mastprep.dataset import open_dataset
 from mastprep.settings import Settings
+from mastprep.tune import samples, spectrum_of
 from tokacore.cache import Manifest
 from tokacore.encode import token_rows, window_rows
 from tokatrain.data import WindowSet
@@ -83,6 +84,16 @@ class Ours:
     def tokenise_test(self) -> float | None:
         return self.tokenise(test=True) if self.test else None
 
+    def tune(self) -> float | None:
+        """The pass that chooses the sizes."""
+
+        def work() -> None:
+            shot, layout = {name: replace(timeline) for name, timeline in self.shot.items()}, self.layout
+            for (task, name), starts in samples(shot, [layout]).items():
+                spectrum_of((layout.targets if task else layout.tokens)[name], shot[name], starts)
+
+        return timed(work)
+
     def assemble(self) -> float | None:
         pieces = math.ceil(self.size / Splitter.fitting(self.data, self.model, training=True).most)
 
@@ -147,5 +158,7 @@ class Plain(Ours):
                     reference.encode(chunk, codec)
         return windowing + (time.perf_counter() - began) * len(windows) / max(1, len(windows[::50]))
 
-    def assemble(self) -> float | None:
+    def tune(self) -> float | None:
         return None
+
+    assemble = tune

@@ -18,6 +18,7 @@ from tokatrain.hardware import pick_device
 STAGES = {
     "tokenise": ("Tokenise, ms a shot", lambda seconds: 1e3 * seconds),
     "tokenise_test": ("The same, test shot", lambda seconds: 1e3 * seconds),
+    "tune": ("Tune, ms a shot", lambda seconds: 1e3 * seconds),
     "assemble": ("Assemble, windows/s", lambda seconds: 1 / seconds),
     "train": ("Train, windows/s", lambda seconds: 1 / seconds),
     "evaluate": ("Evaluate, windows/s", lambda seconds: 1 / seconds),
@@ -26,7 +27,7 @@ STAGES = {
 
 
 def medians(cases: list[Ours], stage: str, rounds: int) -> list[float | None]:
-    threads = 1 if stage.startswith("tokenise") else None
+    threads = 1 if stage.startswith(("tokenise", "tune")) else None
     with contextlib.redirect_stderr(io.StringIO()), threadpool_limits(threads, "blas"):
         runs = [[getattr(case, stage)() for case in cases] for _ in range(rounds)]
     return [own[0] and statistics.median(own) for own in zip(*runs, strict=True)]
@@ -36,14 +37,14 @@ def figure(value: float) -> str:
     return f"{float(f'{value:.3g}'):,.0f}" if value >= 100 else f"{value:.3g}"
 
 
-def main(baseline: type[Ours] = Plain) -> None:
+def main(arguments: list[str] | None = None, baseline: type[Ours] = Plain) -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("cache", type=Path, help="built from shots that are still at hand")
     parser.add_argument("--tasks", default="all")
     parser.add_argument("--stages", default=",".join(STAGES))
     parser.add_argument("--device", default="auto")
     parser.add_argument("--rounds", type=int, default=3)
-    options = parser.parse_args()
+    options = parser.parse_args(arguments)
     stages, rows, ratios = options.stages.split(","), [], {}
     for task in select(options.tasks):
         torch.manual_seed(0)

@@ -46,7 +46,7 @@ def test_every_task_trains_on_a_single_window(protocol, device):
         assert all(p.grad.isfinite().all() for p in model.parameters())
 
 
-@pytest.mark.parametrize("extent", [(1,), (20,), (21,), (22,), (5, 18), (7, 1), (5, 9, 4)])
+@pytest.mark.parametrize("extent", [(1,), (20,), (21,), (22,), (5, 18), (7, 1), (5, 9, 4), (1, 6, 2)])
 def test_the_layers_equal_torchs(extent):
     torch.manual_seed(0)
     x, dims, functions = torch.randn(2, *extent, 4), len(extent), torch.nn.functional
@@ -58,6 +58,13 @@ def test_the_layers_equal_torchs(extent):
         getattr(functions, f"max_pool{dims}d")(first, 2, 2, 1),
     ]
     torch.testing.assert_close([layer(x).movedim(-1, 1) for layer in (down, up, Pool())], expected)
+
+
+@pytest.mark.parametrize("n", range(1, 8))
+def test_a_transposed_convolution_is_cut_to_any_length(n):
+    x, up = torch.randn(2, n // 3 + 1, 4), Transposed(4, 6, (n,))
+    expected = torch.nn.functional.conv_transpose1d(x.mT, up.weight, up.bias, 3, 1, 1)[..., :n]
+    torch.testing.assert_close(up(x).mT, expected)
 
 
 def test_an_inputs_statistics_remember_a_rare_burst():

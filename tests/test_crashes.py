@@ -34,7 +34,9 @@ def start():
     def started(*words, **options):
         command = [sys.executable, "-m", *map(str, words)]
         pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.STDOUT, "text": True}
+        inherited = signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job ignores it
         processes.append(subprocess.Popen(command, start_new_session=True, **pipes, **options))
+        signal.signal(signal.SIGINT, inherited)
         return processes[-1]
 
     yield started

@@ -71,7 +71,7 @@ def stored(folder, layout, shots, test):
     def write(path, rows, **attributes):
         tables = {table: [shot.tables[table] for shot in rows] for table in rows[0].tables}
         counts = np.array([[len(shot.tables[table]) for table in tables] for shot in rows])
-        write_store(folder / path, range(len(rows)), counts, tables, attributes)
+        write_store(folder / path, range(len(rows)), [(counts, tables)], attributes)
         return path
 
     def tokens(name, shot):

@@ -39,8 +39,8 @@ def feed_forward(first: nn.Linear, second: nn.Linear, x: Tensor, p: float) -> Te
 
 
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
-    if q.is_cpu and (p or (q.dtype == torch.bfloat16 and q.requires_grad)):
-        # The CPU's fused kernel has no dropout, and in bfloat16 its backward pass is several times slower than this.
+    if q.is_cpu and (p or (q.dtype == torch.bfloat16 and (q.requires_grad or q.shape[2] < 64))):
+        # The CPU's fused kernel has no dropout, and in bfloat16 it is slower than this backwards and on short windows.
         scores = ((q * q.shape[-1] ** -0.5) @ k.mT).add_(bias)
         return dropout(scores.softmax(dim=-1), p) @ v
     with nullcontext() if q.is_cpu else sdpa_kernel(_KERNELS):

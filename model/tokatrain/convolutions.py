@@ -34,13 +34,18 @@ class Transposed(nn.Module):
         super().__init__()
         kinds = (nn.ConvTranspose1d, nn.ConvTranspose2d, nn.ConvTranspose3d)
         self.weight, self.bias = kinds[len(extent) - 1](many, few, WIDTH).parameters()
-        self._kept = (slice(None), *(slice(1, 1 + n) for n in extent))
+        self._extent = extent
 
     def forward(self, x: Tensor) -> Tensor:
-        weight, dims = self.weight.movedim(1, -1), x.ndim - 2  # (many, 3, ..., few)
-        patches = F.linear(x, weight.flatten(1).T, self.bias.repeat(WIDTH**dims)).view(*x.shape[:-1], *weight.shape[1:])
+        # An axis that is shorter than the kernel uses only some of it.
+        taps = [slice(1, 1 + n) if n < WIDTH else slice(None) for n in self._extent]
+        weight, dims = self.weight.movedim(1, -1)[:, *taps], x.ndim - 2  # (many, taps, ..., few)
+        bias = self.bias.expand(weight.shape[1:]).flatten()
+        patches = F.linear(x, weight.flatten(1).T, bias).view(*x.shape[:-1], *weight.shape[1:])
         woven = patches.permute(0, *(axis for i in range(1, 1 + dims) for axis in (i, i + dims)), -1)
-        return woven.reshape(len(x), *(WIDTH * n for n in x.shape[1:-1]), -1)[self._kept]
+        values = woven.reshape(len(x), *(n if n < WIDTH else WIDTH * (n // WIDTH + 1) for n in self._extent), -1)
+        cuts = [(0, 0) if n < WIDTH else (-1, n % WIDTH - 2) for n in reversed(self._extent)]
+        return F.pad(values, [0, 0, *(side for cut in cuts for side in cut)])  # unlike slices, one pass backwards
 
 
 class Pool(nn.Module):

@@ -1,5 +1,7 @@
 """TokaMind's multi-modal transformer, in the paper's four blocks."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import torch
 from torch import Tensor, nn
@@ -14,6 +16,8 @@ from tokatrain.job import Architecture, Training
 from tokatrain.loss import coefficient_error
 from tokatrain.model import Model
 from tokatrain.tables import Numbers
+
+FEW_TOKENS = 64  # below this, converting the weights to bfloat16 costs a CPU more than it saves
 
 
 def _key(name: str, codec: Codec) -> str:
@@ -94,7 +98,9 @@ class MMT(Model):
 
     def forward(self, inputs: Inputs) -> list[Tensor]:
         """Each output's (B, K) coefficients."""
-        pooled = self.backbone(*self.encoder(inputs))
+        few = inputs.mask.is_cpu and not self.training and inputs.mask.numel() < FEW_TOKENS
+        with torch.autocast("cpu", enabled=False) if few else nullcontext():
+            pooled = self.backbone(*self.encoder(inputs))
         # In float32, since bfloat16's 8 bits would show in the scores.
         with torch.autocast("cuda" if pooled.is_cuda else "cpu", enabled=False):
             latents = {modality: head(pooled.float()) for modality, head in self.heads.items()}

@@ -109,13 +109,13 @@ class Tuning:
             settle(cache, failures)
 
         spectra: dict[Key, Floats] = {}
-        for key, spectrum in survey("Spectra", _spectrum):
+        for key, spectrum in survey("Spectra", spectrum_of):
             spectra[key] = spectra.get(key, 0) + spectrum.astype(float)
         for key, spectrum in spectra.items():
             if isinstance(codecs[key], DCT3D):
                 codecs[key] = choose(spectrum, *goals.of(key[0]), ranked=goals.ranked)
         floors: dict[Key, list[float]] = {}
-        for key, floor in survey("Floors", _floor):
+        for key, floor in survey("Floors", floor_of):
             floors.setdefault(key, []).append(floor)
 
         tokens: dict[str, Size] = {}
@@ -143,11 +143,15 @@ def _survey(
     codecs: Mapping[Key, Codec],
     measure: Callable[[Codec, Timeline, Indices], T],
 ) -> dict[Key, T] | FaultyShot:
-    """Measure one shot's chunks and targets."""
     try:
         shot, *_ = reader.read(entry, _signals(layouts))
     except FaultyShot as error:
         return FaultyShot(*error.args)
+    return {key: measure(codecs[key], shot[key[1]], starts) for key, starts in samples(shot, layouts).items()}
+
+
+def samples(shot: Mapping[str, Timeline], layouts: list[Layout]) -> dict[Key, Indices]:
+    """The first samples of a shot's tuning chunks and targets, for each codec that has any."""
     starts: dict[Key, Indices] = {}
     for layout in layouts:
         task, protocol = layout.task, layout.protocol
@@ -159,15 +163,15 @@ def _survey(
         for name, codec in layout.targets.items():
             first = windows.starts["output", name]
             starts[task.name, name] = first[windows.has_input & shot[name].holds("any", first, codec.shape[2])]
-    return {key: measure(codecs[key], shot[key[1]], first) for key, first in starts.items() if len(first)}
+    return {key: first for key, first in starts.items() if len(first)}
 
 
-def _spectrum(codec: Codec, timeline: Timeline, starts: Indices) -> NDArray[Any]:
+def spectrum_of(codec: Codec, timeline: Timeline, starts: Indices) -> NDArray[Any]:
     coefficients = DCT3D.whole(codec.shape).encode_slices(timeline.filled, starts)
     return np.asarray(np.einsum("nk,nk->k", coefficients, coefficients)).reshape(codec.shape)
 
 
-def _floor(codec: Codec, timeline: Timeline, starts: Indices) -> float:
+def floor_of(codec: Codec, timeline: Timeline, starts: Indices) -> float:
     """As the benchmark scores a shot: over measured values, with windows weighing equally."""
     if codec.size == math.prod(codec.shape):
         return 0.0

@@ -51,15 +51,24 @@ def slices(values: NDArray[Any], starts: Indices, length: int) -> NDArray[Any]:
 
 
 def _transform(values: Array, axis: int, keep: int) -> Array:
-    shape, n = values.shape, values.shape[axis]
-    if n == 1:
+    if by_product(n := values.shape[axis], keep):
+        return _product(basis(n, keep), values, axis)
+    return fft.dct(values, axis=axis, norm="ortho")[(slice(None),) * axis + (slice(keep),)]
+
+
+def _inverse(values: Array, axis: int, n: int) -> Array:
+    if by_product(n, keep := values.shape[axis]):
+        return _product(basis(n, keep).T, values, axis)
+    return fft.idct(values, n=n, axis=axis, norm="ortho")
+
+
+def _product(matrix: Array, values: Array, axis: int) -> Array:
+    if matrix.size == 1:
         return values
-    if not by_product(n, keep):
-        return fft.dct(values, axis=axis, norm="ortho")[(slice(None),) * axis + (slice(keep),)]
-    if axis == values.ndim - 1:
-        return (values.reshape(-1, n) @ basis(n, keep).T).reshape(*shape[:-1], keep)
-    stacked = values.reshape(math.prod(shape[:axis]), n, -1)
-    return (basis(n, keep) @ stacked).reshape(*shape[:axis], keep, *shape[axis + 1 :])
+    before, n, after = values.shape[:axis], values.shape[axis], values.shape[axis + 1 :]
+    if math.prod(after) == 1:  # one product, not a batch of tiny ones
+        return (values.reshape(-1, n) @ matrix.T).reshape(*before, len(matrix), *after)
+    return (matrix @ values.reshape(math.prod(before), n, math.prod(after))).reshape(*before, len(matrix), *after)
 
 
 class Codec(Record):
@@ -167,9 +176,12 @@ class DCT3D(Codec):
         return flat[:, self.ranked] if self.ranked else flat
 
     def decode(self, tokens: Array) -> Array:
-        values = np.zeros((len(tokens), math.prod(self.box)), np.float32)
-        values[:, self.ranked or slice(None)] = tokens
-        return fft.idctn(values.reshape(len(tokens), *self.box), s=self.shape, axes=(1, 2, 3), norm="ortho")
+        flat = np.zeros((len(tokens), math.prod(self.box)), np.float32)
+        flat[:, self.ranked or slice(None)] = tokens
+        values: Array = flat.reshape(len(tokens), *self.box)
+        for axis in sorted(range(3), key=lambda axis: self.shape[axis] / self.box[axis]):  # it stays small for longest
+            values = _inverse(values, 1 + axis, self.shape[axis])
+        return values
 
 
 def codec_class(kind: str) -> type[Codec]:
