@@ -81,6 +81,7 @@ def test_a_nan_prediction_is_an_error(cache):
             {"bad": lambda *_: [torch.tensor(torch.nan)]},
             Splitter(100),
             ["equilibrium-psi"],
+            np.arange(5),
         )
 
 

@@ -69,7 +69,7 @@ def stored(folder, layout, shots, test):
     shots = [{name: prepare(signal, shot[name]) for name, signal in layout.signals.items()} for shot in shots]
 
     def write(path, rows, **attributes):
-        tables = {table: [shot.tables[table] for shot in rows] for table in rows[0].tables}
+        tables = {table: np.concatenate([shot.tables[table] for shot in rows]) for table in rows[0].tables}
         counts = np.array([[len(shot.tables[table]) for table in tables] for shot in rows])
         write_store(folder / path, range(len(rows)), [(counts, tables)], attributes)
         return path
