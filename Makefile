@@ -16,6 +16,7 @@ demo: $(READY)
 	$(BIN)/mastprep build --tasks 1-3,2-1,3-1,4-4,pretrain --source demo/shots --cache demo/cache
 	$(BIN)/mastprep tune-dct --energy 0.999 --cache demo/cache
 	$(BIN)/tokatrain run --recipe demo --cache demo/cache --out demo/runs
+	$(BIN)/tokatrain sweep --model demo/runs/demo --cache demo/cache --tasks 1-3,2-1 --every 7
 	$(BIN)/tokatrain report demo/runs/demo
 
 # The S3 tests serve shots with rclone, from conda-forge if a conda client is at hand. Without rclone they skip.

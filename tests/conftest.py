@@ -7,7 +7,7 @@ from pathlib import Path
 
 import pytest
 
-from helpers import mastprep
+from helpers import BRIEF, mastprep, sets, tokatrain
 from loopback import Archive
 from mastprep.cluster import Cluster
 from mastprep.published import published
@@ -67,6 +67,17 @@ def cache(archive, tmp_path_factory):
     folder = tmp_path_factory.mktemp("cache")
     mastprep("build", "--tasks", "all", "--source", archive, "--cache", folder)
     return folder
+
+
+@pytest.fixture(scope="session")
+def run(cache, tmp_path_factory):
+    """A small FT-Base and a CNN on three tasks. Tests only read it."""
+    out, options = (
+        tmp_path_factory.mktemp("runs"),
+        sets(*BRIEF, "train.precision=float32", "finetune.shots=0", "finetune.min_steps=48"),
+    )
+    tokatrain("run", "--tasks", "1-3,2-1,3-1", *options, "--cache", cache, "--out", out)
+    return out / "default"
 
 
 @pytest.fixture

@@ -1,13 +1,17 @@
 import numpy as np
 import pytest
 
-from tokacore.catalogue import protocols, signals, stored_signals
+from tokacore.catalogue import Stored, protocols, signals, stored_signals
 from tokacore.errors import UserError
 from tokacore.prepare import Recording, on_grid, prepare, resample_boundary
 from tokacore.tasks import select, tasks
 
 REVISED, PAPER = (signals(protocols()[name]) for name in ("revised", "paper"))
 NAN = np.nan
+
+
+def every(dt):
+    return Stored(units="", dims=("time",), shape=(), dt=dt)
 
 
 def physical(signal, values, rating=None):
@@ -79,22 +83,22 @@ def test_absurd_samples_are_unmeasured_and_counted():
 
 def test_a_faster_rate_is_held_down_to_the_catalogues():
     time = -0.0612 + np.arange(1000) * 2e-6
-    values, grid = on_grid(np.arange(1000.0), time, 2e-5)
+    values, grid = on_grid(np.arange(1000.0), time, every(2e-5))
     assert values.tolist() == list(range(0, 1000, 10))
     np.testing.assert_allclose(grid, time[::10])
 
 
 def test_rounding_in_a_time_axis_makes_no_gaps():
     time = (np.arange(300_000) * 2e-6).astype(np.float32).astype(float)
-    assert np.isfinite(on_grid(np.ones(len(time)), time, 2e-5)[0]).all()
+    assert np.isfinite(on_grid(np.ones(len(time)), time, every(2e-5))[0]).all()
 
 
 def test_repeated_unknown_and_skipped_times_invent_nothing():
-    values, grid = on_grid(np.arange(7.0), np.array([0, 1, 1, NAN, 2, 3, 6]), 1.0)
+    values, grid = on_grid(np.arange(7.0), np.array([0, 1, 1, NAN, 2, 3, 6]), every(1.0))
     np.testing.assert_equal(values, [0, 1, 4, 5, NAN, NAN, 6])
     assert grid.tolist() == list(range(7))
 
 
 def test_times_in_the_wrong_unit_are_refused_before_memory_is_spent():
     with pytest.raises(UserError, match="are they seconds"):
-        on_grid(np.zeros((18, 100)), np.arange(100) * 20.0, 2e-5)
+        on_grid(np.zeros((18, 100)), np.arange(100) * 20.0, every(2e-5))

@@ -8,6 +8,7 @@ from helpers import read_csv, refusal, tokatrain
 from tokacore.codecs import DCT3D
 from tokacore.tasks import select, tasks
 from tokatrain.report.sheet import Line, Sheet
+from tokatrain.report.tables import write_tables
 from tokatrain.results import Listing, Origin, Scores, task_folder, write_task
 
 TASKS = select("group1,group2,group3,group4")
@@ -21,7 +22,8 @@ def scored(folder, by_shot, names=("1-3",), protocol="paper", dataset="d", model
         signals, shots = tasks()[name].outputs, first + np.arange(len(by_shot))
         windows = np.array(by_shot)[:, None, None] * np.ones((len(signals), 1)) * [1, 0.5, 1, 1, 0]
         codecs = dict.fromkeys(signals, DCT3D(shape=(65, 65, 1), box=(32, 16, 1)))
-        write_task(task_folder(folder, name), Scores(signals, shots, shots, windows), origin, codecs, windows=False)
+        scores = Scores(signals, shots, shots, windows, [[(0.0, 0.1)]] * len(signals))
+        write_task(task_folder(folder, name), scores, origin, codecs, windows=False)
     Listing.extend(folder.parent, [folder.name] * (folder.name not in ("mean", "floor")))
 
 
@@ -55,7 +57,7 @@ def test_a_group_is_the_mean_of_its_tasks_and_resamples_their_shots_together(tmp
 @pytest.mark.parametrize(("protocol", "overall"), [("paper", [0.3048, 0.2491]), ("revised", [0.2752, 0.212])])
 def test_the_published_figures_are_those_of_the_protocol(tmp_path, protocol, overall):
     scored(tmp_path / "CNN", [0.3, 0.4], TASKS, protocol)
-    tokatrain("report", tmp_path)
+    write_tables([tmp_path], tmp_path / "report")
     found = cells(tmp_path / "report/table2.csv", "CNN published", "FT-Base published")
     assert found["All 14"] == pytest.approx(overall, abs=6e-4)
 
@@ -74,13 +76,13 @@ def test_table_a1_has_each_signals_codec_and_every_format_is_written(tmp_path, m
     for model, score in {"FT-Base": 0.2, "CNN": 0.3, "mean": 1.0, "floor": 0.1}.items():
         scored(run / model, [score, score])
     monkeypatch.chdir(tmp_path)
-    assert "**0.2000** (0.2000, 0.2000)" in tokatrain("report")
+    assert "**0.2000** (0.2000, 0.2000)" in tokatrain("report", "--pdf")
     row = read_csv(run / "report/tableA1.csv")[0]
     assert [row[key] for key in ("Signal", "Kept", "K", "Compression")] == ["equilibrium-psi", "32x16x1", "512", "8.25"]
     assert [float(row[key]) for key in ("Explained variance", "CNN published")] == pytest.approx([0.99, 0.2552])
     assert r"\textbf{0.2000}" in (run / "report/table2.tex").read_text()
-    assert (run / "report/figure2.png").read_bytes().startswith(b"\x89PNG")
-    assert (run / "report/figure2.pdf").read_bytes().startswith(b"%PDF")
+    assert (run / "report/figures/figure2.png").read_bytes().startswith(b"\x89PNG")
+    assert (run / "report/figures/figure2.pdf").read_bytes().startswith(b"%PDF")
 
 
 def test_runs_are_compared_only_on_the_same_shots_and_their_names_stay_text(tmp_path):

@@ -70,12 +70,12 @@ def test_one_models_files_never_pass_for_anothers(cache, tmp_path):
 
 def test_a_shots_rmse_is_a_root_mean_square_and_its_mae_a_mean():
     windows = np.array([1.0, 7.0, 2.0])[:, None, None] * np.ones((3, 1, 5))
-    ids, counts, shots = Scores(("a",), np.array([8, 8, 9]), np.arange(3), windows).by_shot()
+    ids, counts, shots = Scores(("a",), np.array([8, 8, 9]), np.arange(3), windows, [[]]).by_shot()
     assert (ids.tolist(), counts.tolist(), shots[:, 0].tolist()) == ([8, 9], [2, 1], [[5, 4, 5, 4, 4], [2] * 5])
 
 
 def test_a_nan_prediction_is_an_error(cache):
-    with pytest.raises(UserError, match="prediction of equilibrium-psi is not finite"):
+    with pytest.raises(UserError, match="prediction of equilibrium-psi by bad is not finite"):
         score(
             windows_of(cache, "1-3", "test"),
             {"bad": lambda *_: [torch.tensor(torch.nan)]},

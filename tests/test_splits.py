@@ -14,6 +14,7 @@ from mastprep.outliers import read_outliers
 from mastprep.selection import choose_shots
 from mastprep.settings import Settings
 from mastprep.splits import random_split, read_split
+from tokacore.catalogue import stored_signals
 from tokacore.errors import UserError
 
 
@@ -103,7 +104,7 @@ def test_an_ambiguous_shot_file_is_refused(tmp_path, text, message):
 
 def test_an_outlier_list_loses_no_repeated_shot(tmp_path):
     (tmp_path / "list.yaml").write_text("7:\n- summary-ip\n'8': summary-ip\n7: [equilibrium-q95]\n9: []\n")
-    assert read_outliers(tmp_path / "list.yaml") == {"summary-ip": {7, 8}, "equilibrium-q95": {7}}
+    assert read_outliers(tmp_path / "list.yaml", stored_signals()) == {"summary-ip": {7, 8}, "equilibrium-q95": {7}}
 
 
 def opened(settings, cache):

@@ -100,7 +100,9 @@ class Checkpoint:
         save_bytes(self._folder / CHECKPOINT, save(tensors, {"position": self.at.model_dump_json()}))
 
     def _weights(self) -> dict[str, Tensor]:
-        return {name: value.clone() for name, value in self._model.state_dict().items()}
+        return {
+            name: value.clone(memory_format=torch.contiguous_format) for name, value in self._model.state_dict().items()
+        }
 
     def _restore(self) -> None:
         parts: dict[str, dict[str, Tensor]] = {"best": {}}

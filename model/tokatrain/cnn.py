@@ -12,8 +12,7 @@ from tokacore.tasks import Role
 from tokacore.windows import length
 from tokatrain.convolutions import Convolution, InputNorm, Norm, Pool, Transposed
 from tokatrain.data import WindowSet
-from tokatrain.loss import masked_error
-from tokatrain.model import Model
+from tokatrain.model import Model, key
 from tokatrain.tables import Numbers
 
 HISTORY = 0.05  # seconds of input kept
@@ -59,29 +58,22 @@ class CNN(Model):
         self.backbone = nn.Sequential(nn.Dropout(0.2))
         for wide, narrow in pairwise((LATENT * len(task.given), 64, 32, LATENT)):
             self.backbone.extend([nn.Linear(wide, narrow), nn.ReLU()])
-        self.adapters = nn.ModuleDict({name: _decoder(self.extents["output", name]) for name in task.outputs})
+        self.adapters = nn.ModuleDict({key(name): _decoder(self.extents["output", name]) for name in task.outputs})
 
     def read(self, data: WindowSet, windows: Numbers, keep: Numbers | None = None) -> list[Tensor]:
         extents = ((column, self.extents[column]) for column in self.layout.task.given)
         return [data.values(*column, windows, last=e[0]).nan_to_num_(0).view(-1, *e, 1) for column, e in extents]
 
-    def forward(self, batch: list[Tensor]) -> list[Tensor]:
-        """Each output's (B, T, H, W) values."""
-        latent = self.backbone(torch.cat([f(x) for f, x in zip(self.encoder.values(), batch, strict=True)], dim=1))
+    def embed(self, batch: list[Tensor]) -> Tensor:
+        latent: Tensor = self.backbone(torch.cat([f(x) for f, x in zip(self.encoder.values(), batch, strict=True)], 1))
+        return latent
+
+    def outputs(self, latent: Tensor) -> list[Tensor]:
         with torch.autocast(latent.device.type, enabled=False):
             return [
                 decode(latent.float()).reshape(len(latent), -1, *self.layout.signals[name].shape)
-                for name, decode in self.adapters.items()
+                for name, decode in zip(self.layout.task.outputs, self.adapters.values(), strict=True)
             ]
-
-    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers, wanted: Numbers) -> Tensor:
-        errors = []
-        for name, prediction, rows in zip(self.layout.task.outputs, predictions, data.tensor(wanted).T, strict=True):
-            errors.append((masked_error(prediction, data.values("output", name, windows)) * rows).sum())
-        return torch.stack(errors)
-
-    def signals(self, predictions: list[Tensor], data: WindowSet) -> list[Tensor]:
-        return predictions
 
     def activations(self, device: torch.device, *, training: bool) -> int:
         # The 16-channel layer next to a signal dominates, at a third of its length on each axis.

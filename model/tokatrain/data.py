@@ -1,12 +1,13 @@
 """Batches from mapped stores: a few gathers for each signal, and no Python for each window."""
 
+import copy
 import math
 import tempfile
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 import torch
@@ -17,9 +18,11 @@ from tokacore.codecs import Codec, Identity
 from tokacore.errors import UserError
 from tokacore.halves import HALF_MAX
 from tokacore.layout import ABSENT, OWN, PARTIAL, Layout
+from tokacore.prepare import Floats
 from tokacore.store import Store
 from tokacore.tasks import Role
 from tokacore.windows import length
+from tokatrain.blind import Blind
 from tokatrain.coders import Coder, coder
 from tokatrain.tables import Numbers, sent, stretches, table_on, take
 
@@ -58,39 +61,48 @@ class WindowSet:
     If its tables fit in `room` bytes they are `resident`: each is copied to the device when first used. A batch's
     shapes then follow from its size alone, and reading it never waits for the device, as a CUDA graph requires.
 
-    `hidden` inputs and actuators read as unmeasured. A `raw` model reads timelines in place of tokens. With `baseline`,
-    the windows are those that the CNN trains on.
+    A `raw` model reads timelines in place of tokens. With `baseline`, the windows are those that the CNN trains on.
     """
 
     def __init__(
         self,
-        cache: Path,
+        cache: Path | Mapping[str, Store],
         path: str,
         device: torch.device,
         room: int = 0,
         *,
         layout: Layout | None = None,
-        hidden: Collection[str] = (),
         raw: bool = False,
         baseline: bool = False,
     ) -> None:
-        self.store, self.device, self._hidden, self._baseline = Store(cache / path), device, hidden, baseline
+        def opened(path: str) -> Store:
+            return Store(cache / path) if isinstance(cache, Path) else cache[path]
+
+        self.store, self.device, self.blind, self._baseline = opened(path), device, Blind(), baseline
         attributes = self.store.attributes
         self.stored = Layout.parse(attributes["layout"], self.store.path)
         self.layout = layout or self.stored
-        self._tokens = {name: Store(cache / attributes["tokens"][name]) for name in self.layout.tokens}
-        self._timelines = {name: Store(cache / attributes["timelines"][name]) for name in self.layout.signals}
+        self._tokens = {name: opened(attributes["tokens"][name]) for name in self.layout.tokens}
+        self._timelines = {name: opened(attributes["timelines"][name]) for name in self.layout.signals}
         self._start = "baseline_start" if baseline else "start"
         self.shot = _shot_of_rows(self.store, self._start)  # of each window
         self._streams = self.layout.streams
         self._outputs = [self.stored.task.outputs.index(name) for name in self.layout.task.outputs]
         self._tables: dict[object, Tensor] = {}
+        self._blinded: dict[object, Tensor] = {}  # tokens that lack channels
         needed = self._bytes(raw or baseline) if room else math.inf
         self.resident = int(needed) if needed <= room else 0  # bytes
         self._home = device if self.resident else torch.device("cpu")
 
     def __len__(self) -> int:
         return len(self.shot)
+
+    def without(self, blind: Blind) -> Self:
+        """The same windows and tables, in which those inputs and actuators read as unmeasured."""
+        view = copy.copy(self)
+        view.blind, view._blinded = blind.within(self.layout), {}
+        vars(view).pop("_slot_facts", None)
+        return view
 
     @property
     def synthetic(self) -> bool:
@@ -107,6 +119,8 @@ class WindowSet:
 
     def inputs(self, windows: Numbers, keep: Numbers | None = None) -> Inputs:
         """`keep` is (window, slot), False for a token to drop."""
+        if self.blind.tokens:
+            keep = self.blind.kept(np.asarray(windows), self.layout.slot_count)
         windows, shot = self._locate(windows)
         slots = self._table(self.store, "slots").index_select(0, windows).index_select(1, self._slot_facts[0])
         rows = self._token_offsets.index_select(0, shot).index_select(1, self._slot_facts[1]) + slots
@@ -159,7 +173,13 @@ class WindowSet:
         count = length(self.stored.task, role, self.stored.signals[name])
         shot, start = self.slices(role, name, windows)
         values = self.samples(name, Slices(shot, start + count - (last or count)), last or count)
-        return values.fill_(torch.nan) if role != "output" and name in self._hidden else values
+        return values if role == "output" else self._shown(name, values)
+
+    def times(self, name: str, windows: Index) -> Floats:
+        """(window, T) seconds of an output's samples."""
+        signal, start = self.stored.signals[name], self.index(self.slices("output", name, windows).start)
+        samples = start.numpy(force=True)[:, None] + np.arange(length(self.stored.task, "output", signal))
+        return np.asarray(self._timelines[name]["first_time"][self.shot[windows], None] + signal.dt * samples)
 
     def slices(self, role: Role, name: str, windows: Numbers) -> Slices:
         windows, shot = self._locate(windows)
@@ -167,7 +187,7 @@ class WindowSet:
 
     def chunks(self, name: str) -> Slices:
         """The chunks of a signal's token store."""
-        return Slices(_shot_of_rows(self._tokens[name], "tokens"), self._tokens[name]["first_sample"].copy())
+        return _chunks(self._tokens[name], "tokens")
 
     def samples(self, name: str, slices: Slices, count: int) -> Tensor:
         """(slice, count, H, W) float32, NaN where unmeasured or outside the shot."""
@@ -196,6 +216,11 @@ class WindowSet:
         """Where the tables are."""
         return sent(self._home, numbers)
 
+    def _shown(self, name: str, values: Tensor) -> Tensor:
+        if name in self.blind.channels:
+            values[:, :, list(self.blind.channels[name])] = torch.nan
+        return values.fill_(torch.nan) if name in self.blind.signals else values
+
     def _locate(self, windows: Numbers) -> tuple[Tensor, Tensor]:
         """The windows and their shots."""
         windows = self.index(windows)
@@ -212,7 +237,7 @@ class WindowSet:
         """(3, slot): its column in the store, its stream, and whether it is shown."""
         stored = {(role, name): range(at.start, at.stop) for role, name, at in self.stored.streams}
         facts = [
-            (column, number, name not in self._hidden)
+            (column, number, name not in self.blind.signals)
             for number, (role, name, _) in enumerate(self._streams)
             for column in stored[role, name]
         ]
@@ -265,6 +290,11 @@ class WindowSet:
 
     def _table(self, store: Store, table: str, encoding: str = "") -> Tensor:
         """One that holds coefficients names the signal that it is `encoding`."""
+        if encoding in self.blind.channels and not table.startswith("output."):
+            if (store, table) not in self._blinded:
+                tokens = self._encoded(encoding, self.layout.tokens[encoding], _chunks(store, table), blinded=True)
+                self._blinded[store, table] = table_on(self._home, tokens)
+            return self._blinded[store, table]
         return self._kept(
             (store, table), lambda: self._coefficients(store, table, encoding) if encoding else store[table]
         )
@@ -277,11 +307,10 @@ class WindowSet:
         if is_target:
             whole = np.flatnonzero(self._target_kinds()[:, self.layout.task.outputs.index(name)] >= 0)
             return self._encoded(name, codec, self.slices("output", name, whole))
-        starts = store["first_sample" if table == "tokens" else f"{table}.first_sample"]
-        return self._encoded(name, codec, Slices(_shot_of_rows(store, table), starts.copy()))
+        return self._encoded(name, codec, _chunks(store, table))
 
-    def _encoded(self, name: str, codec: Codec, slices: Slices) -> NDArray[np.float16]:
-        """A table under another codec than the cache's, in a file that has no name and so outlives nothing."""
+    def _encoded(self, name: str, codec: Codec, slices: Slices, *, blinded: bool = False) -> NDArray[np.float16]:
+        """A table that the cache does not have, in a file that has no name and so outlives nothing."""
         count, block = len(slices.shot), max(1, BLOCK_VALUES // math.prod(codec.shape))
         if not count:
             return np.empty((0, codec.size), np.float16)
@@ -289,12 +318,18 @@ class WindowSet:
         with tempfile.TemporaryFile() as file, torch.autocast(self.device.type, enabled=False):
             for first in range(0, count, block):
                 some = Slices(*(column[first : first + block] for column in slices))
-                tokens = encode(self.samples(name, some, codec.shape[2]).nan_to_num_(0))
+                values = self.samples(name, some, codec.shape[2])
+                tokens = encode((self._shown(name, values) if blinded else values).nan_to_num_(0))
                 if not tokens.isfinite().all():
                     raise UserError(f"the codec {codec.kind} gave tokens of {name} that are not finite")
                 file.write(tokens.clamp(-HALF_MAX, HALF_MAX).half().numpy(force=True).tobytes())
             file.flush()
             return np.asarray(np.memmap(file, np.float16, "r", shape=(count, codec.size)))
+
+
+def _chunks(store: Store, table: str) -> Slices:
+    starts = store["first_sample" if table == "tokens" else f"{table}.first_sample"]
+    return Slices(_shot_of_rows(store, table), starts.copy())
 
 
 def _shot_of_rows(store: Store, table: str) -> Index:

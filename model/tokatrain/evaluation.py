@@ -9,34 +9,35 @@ from pathlib import Path
 import torch
 
 from tokacore.cache import Manifest, Split
-from tokacore.catalogue import stored_signals
 from tokacore.codecs import Codec, Identity
 from tokacore.errors import UserError, some
 from tokacore.files import exclusive
 from tokacore.integrity import damage, with_sources
 from tokacore.layout import Layout
+from tokacore.pairs import save_pairs
 from tokacore.records import fingerprint
 from tokacore.store import Store, is_complete
-from tokacore.tasks import select, tasks
-from tokacore.terminal import note
+from tokacore.tasks import PRETRAIN, select
 from tokatrain import team
+from tokatrain.blind import Blind, named_channels
 from tokatrain.data import WindowSet
+from tokatrain.examples import examples
 from tokatrain.hardware import Splitter, free_bytes
 from tokatrain.job import Codecs, Subset, chosen
 from tokatrain.model import Model
 from tokatrain.predictors import Predictor, references, trained
 from tokatrain.results import (
+    EXAMPLES,
+    FEWER_OUTPUTS,
     REFERENCES,
-    Listing,
     Origin,
     Result,
-    Scores,
     clear_task,
     task_folder,
     write_overview,
     write_task,
 )
-from tokatrain.runs import Run, finished
+from tokatrain.runs import Run, finished_tasks
 from tokatrain.scores import score
 from tokatrain.table import Row
 
@@ -48,11 +49,12 @@ def hold(folder: Path) -> ExitStack:
     return stack
 
 
-def check_stores(cache: Path, windows: Iterable[str], out: Path) -> None:
+def check_stores(cache: Path, windows: Iterable[str], out: Path | None) -> None:
     """Refuse an altered store before any work. `out` remembers large ones, so that each is read for this only once."""
 
     def check() -> None:
-        for fault in damage([Store(cache / path) for path in with_sources(cache, windows)], out / ".checked.json"):
+        stores = [Store(cache / path) for path in with_sources(cache, windows)]
+        for fault in damage(stores, out and out / ".checked.json"):
             raise fault
 
     team.once(check)
@@ -60,7 +62,7 @@ def check_stores(cache: Path, windows: Iterable[str], out: Path) -> None:
 
 def built_tasks(cache: Path, manifest: Manifest, wanted: str | None, usual: str = "all") -> list[str]:
     """The tasks that were asked for, which must be built, or else those of the `usual` ones that are."""
-    built = [name for name in select("all" if wanted else usual) if name in manifest.tasks]
+    built = [name for name in select("all" if wanted else usual, manifest.tasks) if name in manifest.tasks]
     names = _scored(wanted or "all", built)
     if not names or (missing := [name for name in names if name not in manifest.tasks]):
         lacking = ",".join(missing) if names else usual
@@ -71,11 +73,26 @@ def built_tasks(cache: Path, manifest: Manifest, wanted: str | None, usual: str 
     return names
 
 
-def _scored(wanted: str, available: list[str]) -> list[str]:
-    names = select(wanted, [name for name in available if tasks()[name].scored])
-    if unscored := [name for name in names if not tasks()[name].scored]:
-        raise UserError(f"{unscored[0]} is not a benchmark task: choose from 1-1 to 4-5, or a group")
+def _scored(wanted: str, available: Iterable[str]) -> list[str]:
+    if PRETRAIN in (names := select(wanted, [name for name in available if name != PRETRAIN])):
+        raise UserError(f"{PRETRAIN} is not a benchmark task: choose from 1-1 to 4-5, or a group")
     return names
+
+
+def scorable(cache: Path, model: Path, wanted: str | None, split: Split) -> tuple[Path, dict[str, Run]]:
+    """A model's folder, and the runs of its wanted tasks, whose stores the cache must have."""
+    root, runs = finished_tasks(model)
+    if not runs:
+        raise UserError(
+            f"--model {root} is no finished model: pass {', '.join(REFERENCES)}, or a folder like runs/default/CNN"
+        )
+    names = _scored(wanted or "all", runs) or _scored(PRETRAIN, runs)
+    for name in names:
+        if name not in runs:
+            raise UserError(f"{root} has no model for task {name}: train it with `tokatrain run --tasks {name}`")
+        if (store := runs[name].stores.get(split)) and not is_complete(cache / store):
+            raise UserError(f"{cache} lacks {store}, which {root} was made with: pass that --cache")
+    return root, {name: runs[name] for name in names}
 
 
 @dataclass(frozen=True)
@@ -84,23 +101,29 @@ class Evaluator:
     device: torch.device
     split: Split = "test"
     signals: Subset = field(default_factory=Subset)
+    blind: Blind = field(default_factory=Blind)  # beside what `signals` leaves out
     windows: bool = False  # also write each window's scores
     reuse: bool = False  # keep saved scores that still hold
+    examples: bool = True
 
-    def evaluate(self, wanted: str | None, model: str, out: Path) -> tuple[str, list[Row]]:
-        """Score a reference on the cache's tasks, or a model on the stores that it recorded. Returns its label too."""
-        if model in REFERENCES:
+    def evaluate(
+        self, wanted: str | None, model: str, out: Path, predictor: Predictor | None = None
+    ) -> tuple[str, list[Row]]:
+        """Score a reference or a `predictor` on the cache's tasks, or a model on the stores that it recorded.
+
+        Returns its label too.
+        """
+        if predictor or model in REFERENCES:
             label, manifest, at_home = model, Manifest.load(self.cache), False
             names = built_tasks(self.cache, manifest, wanted)
-            jobs = {name: partial(self.references, name, manifest, {model: out}) for name in names}
+            jobs = {name: partial(self.references, name, manifest, {model: out}, predictor) for name in names}
             stores = [manifest.tasks[name] for name in names]
         else:
-            root = _model_folder(Path(model))
+            root, runs = scorable(self.cache, Path(model), wanted, self.split)
             label, at_home = root.resolve().name, out.resolve() == root.resolve() and not self._view
-            runs = self._finished(wanted or "all", root)
             jobs = {name: partial(self.model, run, root, label, out) for name, run in runs.items()}
             stores = [run.stores for run in runs.values()]
-        if not any(chosen(tasks()[name].outputs, self.signals.outputs) for name in jobs):
+        if not any(chosen(_layout(self.cache, own).targets, self.signals.outputs) for own in stores):
             raise UserError(f"no task has an output among --outputs: choose from those of {some(jobs)}")
         if not at_home and any(out.glob("task_*/run.json")):
             raise UserError(f"{out} holds a model, whose own scores would be lost: pass another --out")
@@ -112,25 +135,22 @@ class Evaluator:
                     team.once(partial(clear_task, task_folder(out, row.task)))
         return label, rows
 
-    def references(self, name: str, manifest: Manifest, outs: dict[str, Path]) -> Row:
-        """Score each reference in `outs` that applies to the task, and write its files there."""
-        if isinstance(data := self._open(manifest.tasks[name], None), str):
+    def references(self, name: str, manifest: Manifest, outs: dict[str, Path], own: Predictor | None = None) -> Row:
+        """Score each reference in `outs` that applies to the task, or one's `own`, and write its files there."""
+        if isinstance(data := self.open(manifest.tasks[name], None), str):
             return Row(name, remark=data)
-        predictors = {label: predict for label, predict in references(data.stored.task).items() if label in outs}
-        if not predictors:
+        offered = dict.fromkeys(outs, own) if own else references(data.stored.task)
+        if not (predictors := {label: predict for label, predict in offered.items() if label in outs}):
             return Row(name, remark="not every output is an input")
-        origins = {label: self._origin(label, data, manifest) for label in predictors}
-
-        def measure(labels: list[str]) -> dict[str, Scores]:
-            return self._score(data, {label: predictors[label] for label in labels}, None)
-
-        return self._row(name, origins, outs, data.layout.targets, measure)
+        origins = {label: self.origin(label, data, manifest) for label in predictors}
+        codecs = (_uncoded(data.layout) if own else data.layout).targets
+        return self._row(data, origins, outs, codecs, lambda: (predictors, None))
 
     def model(self, run: Run, root: Path, label: str, out: Path) -> Row:
         """Score one task of the model in `root`."""
         name = run.layout.task.name
         run = run.restored(task_folder(root, name))
-        if isinstance(data := self._open(run.stores, run.layout, raw=not run.job.model), str):
+        if isinstance(data := self.open(run.stores, run.layout, raw=run.raw), str):
             return Row(name, remark=data)
         plain = run.model_copy(update={"job": run.job.model_copy(update={"codecs": Codecs()})})
         lineage = {
@@ -138,44 +158,43 @@ class Evaluator:
             "identity": run.identity,
             "plain": "" if plain.job == run.job else plain.identity,
         }
-        origin = self._origin(label, data, run).model_copy(update=lineage)
+        origin = self.origin(label, data, run).model_copy(update=lineage)
 
-        def measure(_: list[str]) -> dict[str, Scores]:
+        def load() -> tuple[dict[str, Predictor], Model]:
             model = run.model(task_folder(root, name))
-            predictors = {label: trained(model, run.job.train.precision, self.device)}
-            return self._score(data, predictors, model)
+            return {label: trained(model, run.job.train.precision, self.device)}, model
 
-        layout = run.layout if run.job.model else run.layout.with_codecs(lambda _, __, old: Identity(shape=old.shape))
-        return self._row(name, {label: origin}, {label: out}, layout.targets, measure)
+        codecs = (run.layout if run.job.model else _uncoded(run.layout)).targets
+        return self._row(data, {label: origin}, {label: out}, codecs, load)
 
-    def _score(self, data: WindowSet, predictors: dict[str, Predictor], model: Model | None) -> dict[str, Scores]:
-        splitter, outputs = Splitter.fitting(data, model, training=False), self._outputs(data)
-        return score(data, predictors, splitter, outputs, data.having(outputs))
-
-    def _open(self, stores: dict[Split, str], layout: Layout | None, *, raw: bool = False) -> WindowSet | str:
+    def open(self, stores: dict[Split, str], layout: Layout | None, *, raw: bool = True) -> WindowSet | str:
         """The windows to score, or why there are none."""
+        if self.blind.tokens and raw:
+            return "it reads no tokens to drop"
         if self.split in stores:
-            room, shown = free_bytes(self.device) // 2, chosen(stored_signals(), self.signals.inputs)
-            hidden = stored_signals().keys() - shown
-            data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, hidden=hidden, raw=raw)
+            room = free_bytes(self.device) // 2
+            data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, raw=raw)
+            hidden = data.layout.tokens.keys() - chosen(data.layout.tokens, self.signals.inputs)
             if not self._outputs(data):
                 return "none of those outputs"
             if len(data.having(self._outputs(data))):
-                return data
+                return data.without(self.blind.model_copy(update={"signals": tuple(hidden)}))
         return f"no {self.split} windows"
 
     def _outputs(self, data: WindowSet) -> list[str]:
         return chosen(data.layout.task.outputs, self.signals.outputs)
 
-    def _origin(self, label: str, data: WindowSet, source: Manifest | Run) -> Origin:
+    def origin(self, label: str, data: WindowSet, source: Manifest | Run) -> Origin:
         caveats = {
             "synthetic data": data.synthetic,
             "level2 data": data.store.attributes["tally"].get("level2"),
             **dict.fromkeys(source.caveats, True),
             "absurd samples in the targets were left out": data.absurd_targets,
             f"{self.split} shots": self.split != "test",
-            "a subset of the inputs": len(chosen(data.layout.tokens, self.signals.inputs)) < len(data.stored.tokens),
-            "a subset of the outputs": len(self._outputs(data)) < len(data.stored.targets),
+            "a subset of the inputs": len(data.layout.tokens) - len(data.blind.signals) < len(data.stored.tokens),
+            "channels were dropped": data.blind.channels,
+            f"{100 * data.blind.tokens:g}% of the tokens were dropped": data.blind.tokens,
+            FEWER_OUTPUTS: len(self._outputs(data)) < len(data.stored.targets),
         }
         return Origin(
             model=label,
@@ -188,21 +207,26 @@ class Evaluator:
 
     def _row(
         self,
-        name: str,
+        data: WindowSet,
         origins: dict[str, Origin],
         outs: dict[str, Path],
         codecs: dict[str, Codec],
-        measure: Callable[[list[str]], dict[str, Scores]],
+        load: Callable[[], tuple[dict[str, Predictor], Model | None]],
     ) -> Row:
         """Measure whatever has no saved scores, and write its files."""
+        name, outputs = data.layout.task.name, self._outputs(data)
         folders = {label: task_folder(outs[label], name) for label in origins}
         results = team.once(partial(_earlier, folders, origins)) if self.reuse else {}
-        todo = [label for label in origins if label not in results]
-        measured = measure(todo) if todo else {}
+        predictors, model = load() if origins.keys() - results else ({}, None)
+        todo = {label: predict for label, predict in predictors.items() if label not in results}
+        splitter, windows = Splitter.fitting(data, model, training=False), data.having(outputs)
+        measured = score(data, todo, splitter, outputs, windows) if todo else {}
 
         def write() -> dict[str, Result]:
             for label, scores in measured.items():
                 results[label] = write_task(folders[label], scores, origins[label], codecs, windows=self.windows)
+                if self.examples and label not in REFERENCES:
+                    save_pairs(folders[label] / EXAMPLES, examples(data, todo[label], splitter, windows, scores))
             for label, origin in origins.items():
                 write_overview(outs[label], origin)
             return results
@@ -211,31 +235,24 @@ class Evaluator:
 
     @property
     def _view(self) -> str:
-        return "" if (self.split, self.signals) == ("test", Subset()) else fingerprint(self.split, self.signals)
-
-    def _finished(self, wanted: str, root: Path) -> dict[str, Run]:
-        runs = {
-            name: run for name, task in tasks().items() if task.scored and (run := finished(task_folder(root, name)))
-        }
-        if not runs:
-            raise UserError(
-                f"--model {root} is no finished model: pass {', '.join(REFERENCES)}, or a folder like runs/default/CNN"
-            )
-        names = _scored(wanted, list(runs))
-        for name in names:
-            if name not in runs:
-                raise UserError(f"{root} has no model for task {name}: train it with `tokatrain run --tasks {name}`")
-            if (store := runs[name].stores.get(self.split)) and not is_complete(self.cache / store):
-                raise UserError(f"{self.cache} lacks {store}, which {root} was made with: pass that --cache")
-        return {name: runs[name] for name in names}
+        view = (self.split, self.signals, self.blind)
+        return "" if view == ("test", Subset(), Blind()) else fingerprint(*view)
 
 
-def _model_folder(path: Path) -> Path:
-    """A whole run stands for its first model."""
-    first, *others = Listing.load(path).models or [""]
-    if others:
-        note(f"Scoring {path / first}. For another of its models, pass a folder such as {path / others[0]}.")
-    return path / first
+def blind_of(cache: Path, channels: Iterable[str], tokens: float, seed: int) -> Blind:
+    """From the command line."""
+    stores = Manifest.load(cache).tasks.values() if channels else ()
+    given = {name: of.signals[name] for of in (_layout(cache, own) for own in stores) for name in of.tokens}
+    return Blind(channels=named_channels(channels, given), tokens=tokens, seed=seed if tokens else 0)
+
+
+def _layout(cache: Path, stores: dict[Split, str]) -> Layout:
+    store = Store(cache / (stores.get("test") or next(iter(stores.values()))))
+    return Layout.parse(store.attributes["layout"], store.path)
+
+
+def _uncoded(layout: Layout) -> Layout:
+    return layout.with_codecs(lambda _, __, old: Identity(shape=old.shape))
 
 
 def _earlier(folders: dict[str, Path], origins: dict[str, Origin]) -> dict[str, Result]:

@@ -10,6 +10,7 @@ from safetensors.torch import save
 from tokacore.cache import Manifest
 from tokacore.errors import UserError, some
 from tokacore.files import write_text
+from tokacore.tasks import PRETRAIN
 from tokacore.terminal import note
 from tokatrain import team, warm
 from tokatrain.checkpoint import CHECKPOINT, save_bytes
@@ -19,7 +20,7 @@ from tokatrain.hardware import free_bytes
 from tokatrain.mmt import MMT
 from tokatrain.model import Model
 from tokatrain.plan import Item, Planner, open_split, plan_table
-from tokatrain.recipe import PRETRAIN, Recipe
+from tokatrain.recipe import Recipe
 from tokatrain.recode import fitted
 from tokatrain.report.tables import write_tables
 from tokatrain.results import REFERENCES, Listing, clear_task

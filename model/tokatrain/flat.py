@@ -27,7 +27,7 @@ class Flat:
                 self.blocks[name].grad = self.gradient[first:end]
 
     def add_gradient(self, loss: Tensor) -> None:
-        torch._foreach_add_(self._views, torch.autograd.grad(loss, self._parameters))
+        torch._foreach_add_(self._views, torch.autograd.grad(loss, self._parameters, materialize_grads=True))
 
     def clip(self, most: float) -> None:
         self.gradient.mul_((most / (self.gradient.dot(self.gradient).sqrt() + 1e-6)).clamp(max=1))

@@ -13,10 +13,10 @@ from pydantic import (
     NonNegativeFloat,
     NonNegativeInt,
     PositiveInt,
+    ValidationInfo,
     model_validator,
 )
 
-from tokacore.catalogue import stored_signals
 from tokacore.errors import unknown
 from tokacore.layout import Layout
 from tokacore.records import Record
@@ -31,14 +31,15 @@ def _listed(value: Any) -> Any:
     return value.strip("[]").replace(",", " ").split() if isinstance(value, str) else value
 
 
-def _check_pattern(pattern: str) -> str:
-    if not any(matches(name, pattern) for name in stored_signals()):
-        raise ValueError(unknown("signal", pattern, stored_signals()))
+def _check_pattern(pattern: str, info: ValidationInfo) -> str:
+    """The context, if there is one, lists the signals."""
+    if info.context and not any(matches(name, pattern) for name in info.context):
+        raise ValueError(unknown("signal", pattern, info.context))
     return pattern
 
 
-def _check_choice(word: str) -> str:
-    _check_pattern(word.removeprefix("-"))
+def _check_choice(word: str, info: ValidationInfo) -> str:
+    _check_pattern(word.removeprefix("-"), info)
     return word
 
 
@@ -165,10 +166,22 @@ class Training(Record):
         return [1.0, *matching(output, self.weights)][-1]
 
 
+class Network(Record):
+    """Another package's model."""
+
+    kind: str = ""  # its entry point
+    options: dict[str, Any] = {}
+
+
 class Job(Record):
     seed: NonNegativeInt
-    model: Architecture | None  # None for the CNN
+    model: Architecture | None  # of the transformer
+    network: Network | None = None  # with neither, it is the CNN
     load: tuple[Block, ...] = ()  # from a pretrained model
     signals: Subset = Subset()
     codecs: Codecs = Codecs()
     train: Training
+
+    @property
+    def is_cnn(self) -> bool:
+        return not self.model and not self.network

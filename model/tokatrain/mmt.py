@@ -14,7 +14,7 @@ from tokatrain.backbone import Backbone
 from tokatrain.data import Flags, Inputs, WindowSet
 from tokatrain.job import Architecture, Training
 from tokatrain.loss import coefficient_error
-from tokatrain.model import Model
+from tokatrain.model import Model, key
 from tokatrain.tables import Numbers
 
 FEW_TOKENS = 64  # below this, converting the weights to bfloat16 costs a CPU more than it saves
@@ -46,17 +46,17 @@ class TokenEncoder(nn.Module):
                 for role, name, *_ in self.streams
             }
         )
-        self.signal = _vectors([name for _, name, *_ in self.streams], width)
+        self.signal = _vectors([key(name) for _, name, *_ in self.streams], width)
         self.role = _vectors([role for role, *_ in self.streams], width)
         self.modality = _vectors([modality for *_, modality in self.streams], width)
         self.position = nn.Parameter(torch.randn(layout.chunking.max_chunks, width))
         self.cls = nn.Parameter(torch.randn(width))
 
         # A slot's label is the sum of its stream's vectors and its position's, so one product gives every label.
-        keys = [(kind, key) for kind, table in enumerate((self.signal, self.role, self.modality)) for key in table]
+        keys = [(kind, word) for kind, table in enumerate((self.signal, self.role, self.modality)) for word in table]
         terms = torch.zeros(layout.slot_count, len(keys) + len(self.position))
         for role, name, slots, modality in self.streams:
-            terms[slots, [keys.index(key) for key in enumerate((name, role, modality))]] = 1
+            terms[slots, [keys.index(pair) for pair in enumerate((key(name), role, modality))]] = 1
             terms[slots, len(keys) :] = torch.eye(slots.stop - slots.start, len(self.position))
         self._counts = [slots.stop - slots.start for _, _, slots, _ in self.streams]
         self.register_buffer("terms", terms, persistent=False)
@@ -96,12 +96,14 @@ class MMT(Model):
             hidden = size.adapter_width(codec.size)
             self.adapters[_key(name, codec)] = _mlp(d, hidden, codec.size) if hidden else _mlp(d, codec.size)
 
-    def forward(self, inputs: Inputs) -> list[Tensor]:
-        """Each output's (B, K) coefficients."""
+    def embed(self, inputs: Inputs) -> Tensor:
         few = inputs.mask.is_cpu and not self.training and inputs.mask.numel() < FEW_TOKENS
         with torch.autocast("cpu", enabled=False) if few else nullcontext():
-            pooled = self.backbone(*self.encoder(inputs))
-        # In float32, since bfloat16's 8 bits would show in the scores.
+            pooled: Tensor = self.backbone(*self.encoder(inputs))
+        return pooled
+
+    def outputs(self, pooled: Tensor) -> list[Tensor]:
+        """Each output's (B, K) coefficients."""
         with torch.autocast("cuda" if pooled.is_cuda else "cpu", enabled=False):
             latents = {modality: head(pooled.float()) for modality, head in self.heads.items()}
             return [adapt(latents[m]) for m, adapt in zip(self.modalities, self.adapters.values(), strict=True)]

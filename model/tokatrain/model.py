@@ -10,11 +10,19 @@ from torch import Tensor, nn
 from tokacore.layout import Layout
 from tokatrain.data import Flags, WindowSet
 from tokatrain.job import Training
+from tokatrain.loss import masked_error
 from tokatrain.tables import Numbers
+
+
+def key(name: str) -> str:
+    """A signal's name among a module's parts. With a hyphen, it cannot be one of the module's own attributes."""
+    return name if "-" in name else f"{name}-"
 
 
 class Model(nn.Module, ABC):
     """Its children are named for the four blocks. Calling it on a batch gives a prediction for each output."""
+
+    replayable = True  # as a CUDA graph
 
     def __init__(self, layout: Layout) -> None:
         super().__init__()
@@ -29,12 +37,26 @@ class Model(nn.Module, ABC):
         """A batch."""
 
     @abstractmethod
-    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers, wanted: Numbers) -> Tensor:
-        """(output,) mean squared errors, summed over the (window, output) pairs that are wanted."""
+    def embed(self, batch: Any) -> Any:
+        """(window, feature): what all the outputs are made from."""
 
     @abstractmethod
+    def outputs(self, embedding: Any) -> list[Tensor]:
+        """In float32, since bfloat16's 8 bits would show in the scores."""
+
+    def forward(self, batch: Any) -> list[Tensor]:
+        return self.outputs(self.embed(batch))
+
+    def errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers, wanted: Numbers) -> Tensor:
+        """(output,) mean squared errors, summed over the (window, output) pairs that are wanted."""
+        errors = []
+        for name, prediction, rows in zip(self.layout.task.outputs, predictions, data.tensor(wanted).T, strict=True):
+            errors.append((masked_error(prediction, data.values("output", name, windows)) * rows).sum())
+        return torch.stack(errors)
+
     def signals(self, predictions: list[Tensor], data: WindowSet) -> list[Tensor]:
         """Each output's standardised (window, T, H, W) values."""
+        return predictions
 
     @abstractmethod
     def activations(self, device: torch.device, *, training: bool) -> int:

@@ -54,7 +54,7 @@ class Objective:
         self.weights = np.array([plan.weight(name) for name in data.layout.task.outputs])
         self._autocast = autocast(data.device, plan.precision)
         on_gpu = data.device.type == "cuda" and data.resident and all(coder.gain for coder in data.coders)
-        self.replayed = Replayed(data.device) if on_gpu and regular else None
+        self.replayed = Replayed(data.device) if on_gpu and regular and model.replayable else None
 
     def step(self, windows: Index, rng: np.random.Generator) -> Tensor:
         """Leave the model with the gradient of one batch, less what dropout takes. Every process draws the same."""

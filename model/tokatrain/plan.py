@@ -9,13 +9,15 @@ import torch
 from tabulate import tabulate
 
 from tokacore.cache import Manifest, Split
+from tokacore.catalogue import MAST
 from tokacore.errors import UserError, some
 from tokacore.store import Store
+from tokacore.tasks import PRETRAIN
 from tokatrain.checkpoint import CHECKPOINT, epochs_done
 from tokatrain.data import WindowSet
 from tokatrain.job import Job
 from tokatrain.objective import Batches
-from tokatrain.recipe import PRETRAIN, Recipe
+from tokatrain.recipe import Recipe
 from tokatrain.recode import recoded
 from tokatrain.results import task_folder
 from tokatrain.runs import WEIGHTS, Run, finished
@@ -45,7 +47,7 @@ def open_split(cache: Path, run: Run, split: Split, device: torch.device, room: 
     """The windows that a run trains or validates on."""
     if split not in run.stores:
         return None
-    return WindowSet(cache, run.stores[split], device, room, layout=run.layout, baseline=not run.job.model)
+    return WindowSet(cache, run.stores[split], device, room, layout=run.layout, raw=run.raw, baseline=run.job.is_cnn)
 
 
 @dataclass(frozen=True)
@@ -74,6 +76,11 @@ class Planner:
         return items
 
     def _pretraining(self, model: str) -> Item:
+        if PRETRAIN not in self.manifest.tasks and self.manifest.machine != MAST:
+            raise UserError(
+                f"{model} starts from a pretrained model: name one with --set start.run=FOLDER, define a task "
+                "`pretrain`, or train from scratch with --models Scratch"
+            )
         if PRETRAIN not in self.manifest.tasks:
             raise UserError(
                 f"{model} starts from a pretrained model, and {self.cache} has no pretraining stores: run "
@@ -88,7 +95,8 @@ class Planner:
         folder, parent = (base.folder, base.run) if base and not start else _trained(Path(start))
         assert job.model
         if not parent.job.model:
-            raise UserError(f"{folder} holds a CNN, from which a transformer cannot start")
+            kind = "a CNN" if parent.job.is_cnn else "another kind of model"
+            raise UserError(f"{folder} holds {kind}, from which a transformer cannot start")
         if parent.job.model.width != job.model.width:
             raise UserError(
                 f"{model} is {job.model.width} wide on task {name}, and {folder} is {parent.job.model.width}: another "
@@ -100,7 +108,7 @@ class Planner:
         stores, cpu = self.manifest.tasks[name], torch.device("cpu")
         sample = WindowSet(self.cache, next(iter(stores.values())), cpu)
         # Synthetic archives all number their shots alike, so only the folder tells them apart.
-        archive = str(self.manifest.settings["source"]) if sample.synthetic else "measured"
+        archive = str(self.manifest.settings["source"]) if sample.synthetic else self.manifest.machine
         shots = {split: set(Store(self.cache / path)["shot"].tolist()) for split, path in stores.items()}
         seen = dict(parent.seen) if parent else {}
         if leaked := sorted(shots.get("test", set()).intersection(seen.get(archive, ()))):
@@ -117,6 +125,8 @@ class Planner:
             layout=recoded(job.signals.of(sample.stored), job.codecs),
             seen=seen,
         )
+        if job.network and run.layout.tokens and run.layout.targets:
+            run.new_model()  # refuse wrong options now
         data = open_split(self.cache, run, "train", cpu)
         batches = Batches(data, job) if data else None
         windows, steps = (len(batches.windows), batches.steps * job.train.epochs) if batches else (0, 0)

@@ -4,19 +4,21 @@ import re
 import tomllib
 from contextlib import suppress
 from dataclasses import dataclass
+from importlib.metadata import entry_points
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveFloat
 
+from tokacore.cache import Manifest
 from tokacore.errors import UserError, unknown
 from tokacore.files import CONFIGS, read_toml
 from tokacore.records import Record, merged
-from tokacore.tasks import select
-from tokatrain.job import Architecture, Block, Codecs, Job, Many, Subset, Training, overlaid
+from tokacore.tasks import PRETRAIN, select, tasks
+from tokatrain.job import Architecture, Block, Codecs, Job, Many, Network, Subset, Training, overlaid
 from tokatrain.results import REFERENCES
 
-PRETRAIN = "pretrain"
+NETWORKS = "tokakit.models"  # the entry point group
 REGIMES = (PRETRAIN, "finetune", "scratch", "cnn")
 Table = dict[str, Any]
 
@@ -41,6 +43,7 @@ class Settings(Record):
     seed: NonNegativeInt
     regime: Literal["finetune", "scratch", "cnn"]
     model: Architecture
+    network: Network
     start: Start
     signals: Subset
     codecs: Codecs
@@ -57,18 +60,21 @@ class Recipe:
     origin: str  # for messages
     options: Options
     layers: list[Table]
+    manifest: Manifest  # of the cache whose tasks and signals it may name
 
     def settings(self, model: str, task: str) -> Settings:
         """A later layer wins. Within one, `[tasks]` wins over `[models]` over the rest, and a regime over `[train]`."""
         values: Table = {}
+        known = [*tasks(), *self.manifest.tasks]
         for layer in self.layers:
             general = [{key: value for key, value in layer.items() if key not in ("models", "tasks")}]
             general += [table for names, table in layer["models"].items() if model in _words(names)]
             if task == PRETRAIN:  # one pretrained model serves every choice of signals and codecs
                 general = [table | {"signals": {}, "codecs": {}} for table in general]
-            for table in general + [table for names, table in layer["tasks"].items() if task in select(names)]:
+            for table in general + [table for names, table in layer["tasks"].items() if task in select(names, known)]:
                 values = _layered(merged(values, dict.fromkeys(REGIMES, table.get("train", {}))), table)
-        return Settings.parse(values, f"{self.origin}, for {model}")
+        of = Settings.parse(values, f"{self.origin}, for {model}", self.manifest.signals)
+        return of.model_copy(update={"regime": "scratch"}) if of.network.kind else of
 
     def job(self, model: str, task: str) -> Job:
         of = self.settings(model, task)
@@ -76,13 +82,17 @@ class Recipe:
             return Job(seed=of.seed, model=None, signals=of.signals, train=of.cnn)
         codecs = of.codecs if of.codecs.tokens or of.codecs.targets else Codecs()  # the sample alone changes nothing
         job = Job(seed=of.seed, model=of.model, signals=of.signals, codecs=codecs, train=of.scratch)
+        if of.network.kind:
+            return job.model_copy(update={"model": None, "network": of.network})
         if task == PRETRAIN:
             linear = of.model.model_copy(update={"adapter_buckets": ()})
             return job.model_copy(update={"model": linear, "train": of.pretrain})
         return job if of.regime == "scratch" else job.model_copy(update={"load": of.start.load, "train": of.finetune})
 
 
-def load_recipe(choice: str, overrides: tuple[str, ...] = (), options: Table | None = None) -> Recipe:
+def load_recipe(
+    choice: str, overrides: tuple[str, ...] = (), options: Table | None = None, manifest: Manifest | None = None
+) -> Recipe:
     """The default recipe, under the chosen one, under `key=value` overrides, under `options` for `[run]`."""
     shipped = {path.stem: path for path in sorted((CONFIGS / "recipes").glob("*.toml"))}
     path = shipped.get(choice, Path(choice))
@@ -90,6 +100,8 @@ def load_recipe(choice: str, overrides: tuple[str, ...] = (), options: Table | N
         raise UserError(f"--recipe {choice} is no file, and not one of {', '.join(shipped)}")
     origin = f"recipe {choice}" + (" with --set" if overrides else "")
     layers = [read_toml(shipped["default"]), read_toml(path), {}]
+    offered = filter(_can_name_a_model, entry_points(group=NETWORKS).names - layers[0]["models"].keys())
+    layers[0]["models"] |= {kind: {"network": {"kind": kind}} for kind in sorted(offered)}
     run: Table = {}
     for text in overrides:
         layers[-1] = merged(layers[-1], _override(text))
@@ -100,7 +112,7 @@ def load_recipe(choice: str, overrides: tuple[str, ...] = (), options: Table | N
             tables = layer.setdefault(key, {})
             if not isinstance(tables, dict) or not all(isinstance(table, dict) for table in tables.values()):
                 raise UserError(f"{origin}: `{key}` holds tables such as [{key}.{example}]; to choose, set run.{key}")
-    recipe = Recipe(path.stem, origin, Options.parse(run["run"], f"{origin}: run"), layers)
+    recipe = Recipe(path.stem, origin, Options.parse(run["run"], f"{origin}: run"), layers, manifest or Manifest())
     _check_models(recipe)
     return recipe
 
@@ -121,6 +133,12 @@ def _words(names: str) -> list[str]:
     return names.replace(",", " ").split()
 
 
+def _can_name_a_model(name: str) -> bool:
+    """It names a folder."""
+    is_word = re.fullmatch(r"[A-Za-z][\w+-]*", name, re.ASCII)
+    return bool(is_word) and name.lower() not in (*REFERENCES, "report", "codecs")
+
+
 def _check_models(recipe: Recipe) -> None:
     *in_files, overridden = ([name for names in layer["models"] for name in _words(names)] for layer in recipe.layers)
     defined = list(dict.fromkeys(name for names in in_files for name in names))
@@ -128,8 +146,8 @@ def _check_models(recipe: Recipe) -> None:
     for name in (*recipe.options.models, *overridden):
         if name not in defined:
             raise unknown("model", name, defined)
-    for name in defined:  # they name folders
-        if not re.fullmatch(r"[A-Za-z][\w+-]*", name, re.ASCII) or name.lower() in (*REFERENCES, "report", "codecs"):
+    for name in defined:
+        if not _can_name_a_model(name):
             raise UserError(f"{recipe.origin}: {name!r} cannot name a model: use a word of your own, such as Wide-2")
     for name in recipe.options.models:
         recipe.settings(name, "1-1")

@@ -4,6 +4,7 @@ import csv
 from collections.abc import Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Self
 
@@ -14,10 +15,13 @@ from tokacore.codecs import Codec
 from tokacore.files import atomic, read_versioned, write_text
 from tokacore.prepare import Indices
 from tokacore.records import Record
-from tokacore.tasks import tasks
+from tokacore.tasks import by_group, in_order
 
 STATS = ("NRMSE", "NMAE", "RMSE", "MAE", "nan_fraction")
 REFERENCES = ("mean", "persistence", "floor")
+EXAMPLES, SENSORS = "examples.safetensors", "sensors.json"
+FEWER_OUTPUTS = "a subset of the outputs"
+Horizon = list[tuple[float, float]]  # seconds after the cut, and the NRMSE there over all windows at once
 _MEANS = [f"{stat}_mean" for stat in STATS]
 _SPREADS = [f"{stat}_std_pop" for stat in STATS]
 _PAIRS = [column for pair in zip(_MEANS, _SPREADS, strict=True) for column in pair]
@@ -25,6 +29,10 @@ _PAIRS = [column for pair in zip(_MEANS, _SPREADS, strict=True) for column in pa
 
 def task_folder(model: Path, task: str) -> Path:
     return model / f"task_{task}"
+
+
+def tasks_in(model: Path) -> list[str]:
+    return in_order(folder.name.removeprefix("task_") for folder in model.glob("task_*/"))
 
 
 class Listing(Record):
@@ -52,6 +60,7 @@ class Scores:
     shot_id: Indices  # of each window
     window_index: Indices
     windows: NDArray[np.float64]  # (window, signal, stat)
+    horizons: list[Horizon]  # of each signal
 
     def by_shot(self) -> tuple[Indices, Indices, NDArray[np.float64]]:
         """Shot numbers, their window counts, and (shot, signal, stat): root mean squares of RMSEs, else means."""
@@ -92,6 +101,7 @@ class Output(Record):
 
     summary: Summary
     by_shot: dict[str, list[float]]  # NRMSE and NMAE
+    horizon: Horizon
     shape: tuple[int, int, int]
     codec: str
     size: int
@@ -121,12 +131,16 @@ class Result(Record):
 def write_csv(path: Path, header: Sequence[str], rows: Iterable[Sequence[object]]) -> None:
     with atomic(path) as scratch, scratch.open("w", newline="") as file:
         writer = csv.writer(file, lineterminator="\n")
-        writer.writerow(header)
-        writer.writerows(rows)
+        writer.writerows(map(_as_text, row) for row in chain([header], rows))
+
+
+def _as_text(cell: object) -> object:
+    """A spreadsheet would take these for formulas."""
+    return f"'{cell}" if isinstance(cell, str) and cell.lstrip().startswith(("=", "+", "-", "@")) else cell
 
 
 def clear_task(folder: Path) -> None:
-    for name in ("scores.json", "windows_metrics.csv", "shots_metrics.csv", "task_metrics.csv"):
+    for name in ("scores.json", EXAMPLES, "windows_metrics.csv", "shots_metrics.csv", "task_metrics.csv"):
         (folder / name).unlink(missing_ok=True)
 
 
@@ -141,6 +155,7 @@ def write_task(folder: Path, scores: Scores, origin: Origin, codecs: Mapping[str
             name: Output(
                 summary=Summary.of(shots[:, i]),
                 by_shot=dict(zip(STATS[:2], shots[:, i, :2].T.tolist(), strict=True)),
+                horizon=scores.horizons[i],
                 shape=codecs[name].shape,
                 codec=codecs[name].summary,
                 size=codecs[name].size,
@@ -176,11 +191,8 @@ def write_task(folder: Path, scores: Scores, origin: Origin, codecs: Mapping[str
 
 def write_overview(out: Path, like: Origin) -> None:
     """Gather the folder's tasks that the same model scored on the same shots, in this command or an earlier one."""
-    groups: dict[str, dict[str, Result]] = {}
-    for name, task in tasks().items():
-        result = Result.load(task_folder(out, name))
-        if result and result.is_by(like):
-            groups.setdefault(f"group_{task.group}", {})[f"task_{name}"] = result
+    found = {name: one for name in tasks_in(out) if (one := Result.load(task_folder(out, name))) and one.is_by(like)}
+    groups = {f"group_{g}": {f"task_{name}": found[name] for name in names} for g, names in by_group(found).items()}
     signals, rows = [], []
     for group, results in groups.items():
         own = [[name, len(result.shots), *result.task.pairs] for name, result in results.items()]

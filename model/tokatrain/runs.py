@@ -12,11 +12,15 @@ from tokacore.errors import UserError
 from tokacore.files import read_versioned, write_text
 from tokacore.layout import Layout
 from tokacore.records import Record, fingerprint
+from tokacore.tasks import PRETRAIN
+from tokacore.terminal import note
 from tokatrain.checkpoint import CHECKPOINT, save_bytes
 from tokatrain.cnn import CNN
 from tokatrain.job import Job
 from tokatrain.mmt import MMT
 from tokatrain.model import Model
+from tokatrain.plugin import Plugin, form_of
+from tokatrain.results import Listing, task_folder, tasks_in
 
 FORMAT = 1
 WEIGHTS = "weights.safetensors"  # written last: a folder that has it is finished
@@ -72,7 +76,14 @@ class Run(Record):
         write_text(folder / "run.json", self.model_dump_json() + "\n")
 
     def new_model(self) -> Model:
+        if self.job.network:
+            return Plugin(self.layout, self.job.network)
         return MMT(self.layout, self.job.model) if self.job.model else CNN(self.layout)
+
+    @property
+    def raw(self) -> bool:
+        """Whether the model reads timelines in place of tokens."""
+        return form_of(self.job.network) == "native" if self.job.network else self.job.is_cnn
 
     def model(self, folder: Path) -> Model:
         model = self.new_model()
@@ -85,6 +96,17 @@ class Run(Record):
 
 def finished(folder: Path) -> Run | None:
     return Run.load(folder) if (folder / WEIGHTS).exists() else None
+
+
+def finished_tasks(path: Path) -> tuple[Path, dict[str, Run]]:
+    """A model's folder and its scored tasks. A whole run stands for its first model, and a task's folder for itself."""
+    if run := finished(path):
+        return path.resolve().parent, {run.layout.task.name: run}
+    first, *others = Listing.load(path).models or [""]
+    if others:
+        note(f"Using {path / first}. For another of its models, pass a folder such as {path / others[0]}.")
+    names = [name for name in tasks_in(path / first) if name != PRETRAIN]
+    return path / first, {name: run for name in names if (run := finished(task_folder(path / first, name)))}
 
 
 def _codec_file(folder: Path, codec: LearnedCodec) -> Path:

@@ -6,7 +6,7 @@ from statistics import fmean
 
 from tabulate import tabulate
 
-from tokacore.tasks import tasks
+from tokacore.tasks import by_group, is_whole, tasks
 from tokatrain.results import Origin, Result
 
 
@@ -30,12 +30,11 @@ def score_table(rows: list[Row], predictors: list[str]) -> str:
         nrmse = [row.results[name].task.means[0] if name in row.results else None for name in predictors]
         counts = (len(first.shots), sum(first.shots.values())) if first else (None, None)
         lines.append([row.task, *counts, *nrmse, row.remark])
-    for group in dict.fromkeys(tasks()[row.task].group for row in scored):
-        members = [row for row in scored if tasks()[row.task].group == group]
-        if len(members) == sum(task.group == group for task in tasks().values()):
-            lines.append(average(f"group {group}", members))
-    if len(scored) > 1:
-        lines.append(average(f"all {len(scored)}", scored))
+    for group, names in by_group(row.task for row in scored).items():
+        if is_whole(group, names):
+            lines.append(average(f"group {group}", [row for row in scored if row.task in names]))
+    if len(counted := [row for row in scored if row.task in tasks()] or scored) > 1:
+        lines.append(average(f"all {len(counted)}", counted))
     table = tabulate(lines, ["task", "shots", "windows", *predictors, ""], floatfmt=".4f", intfmt=",", missingval="-")
     origins = [result.origin for row in scored for result in row.results.values()]
     if not origins:
@@ -48,4 +47,4 @@ def verdict(origins: Iterable[Origin]) -> str:
     caveats = "; ".join(dict.fromkeys(caveat for origin in origins for caveat in origin.caveats))
     if caveats:
         return f"These scores do not compare with the published tables: {caveats}."
-    return "These scores compare with the published tables."
+    return "Scores on the benchmark's tasks compare with the published tables."

@@ -18,7 +18,6 @@ from mastprep.sources.base import Entry, FaultyShot, Want
 from tokacore.cache import Manifest
 from tokacore.errors import UserError
 from tokacore.store import is_complete
-from tokacore.tasks import tasks
 
 # Shots in a job, which holds their rows in memory. A test shot has several times as many.
 GROUP = {"train": 16, "val": 16, "test": 4}
@@ -39,7 +38,7 @@ class Build:
     def __init__(self, cache: Path, dataset: Dataset, names: list[str]) -> None:
         self.cache, self.dataset, self.bytes_read = cache, dataset, 0
         self._codecs, self._planner = Codecs.of(dataset, cache, dataset.settings.codecs), Planner(dataset)
-        self.requested = {name: self._planner.stores(self._codecs.layout(tasks()[name])) for name in names}
+        self.requested = {name: self._planner.stores(self._codecs.layout(dataset.tasks[name])) for name in names}
         self._needed = {s.path: s for plan in self.requested.values() for stores in plan.values() for s in stores}
         self.new = [store for path, store in self._needed.items() if not is_complete(cache / path)]
         self._wants: list[Want] = []
@@ -79,15 +78,21 @@ class Build:
 
         # List every task that is whole under these settings, whichever command built it.
         whole = {}
-        for name, task in tasks().items():
+        for name, task in self.dataset.tasks.items():
             try:
                 plan = self.requested.get(name) or self._planner.stores(self._codecs.layout(task))
             except UserError:  # the chunk options do not suit this other task
                 continue
             if plan and all(is_complete(self.cache / store.path) for stores in plan.values() for store in stores):
                 whole[name] = {split: stores[-1].path for split, stores in plan.items()}
-        settings, caveats = self.dataset.settings.model_dump(mode="json"), self.dataset.caveats
-        manifest = Manifest(settings=settings, dataset=self._planner.dataset, caveats=caveats, tasks=whole)
+        manifest = Manifest(
+            settings=self.dataset.settings.model_dump(mode="json"),
+            dataset=self._planner.dataset,
+            machine=self.dataset.definitions.machine,
+            own_signals=tuple(self.dataset.definitions.own_signals),
+            caveats=self.dataset.caveats,
+            tasks=whole,
+        )
         manifest.save(self.cache)
         return manifest
 

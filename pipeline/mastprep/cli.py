@@ -29,6 +29,7 @@ dry_run_option = click.option("--dry-run", is_flag=True, help="Only print the ex
 data_options = together(
     click.option("--source", metavar="URL|DIR|TAR", help="The shots.  [default: s3://mast/tokamark/v1]"),
     click.option("--endpoint", metavar="URL", help="The S3 server.  [default: FAIR-MAST's]"),
+    click.option("--define", metavar="FILE|none", help="Tasks and signals of your own."),
     click.option("--protocol", metavar="revised|paper", help="The benchmark's edition.  [default: revised]"),
     click.option(
         "--split",
@@ -73,10 +74,9 @@ def fetch(wanted: str, cache: Path, ignore_disk: bool, recheck: bool, dry_run: b
     from mastprep import fetch as fetching
     from mastprep.estimate import estimate
     from mastprep.summary import fetch_summary
-    from tokacore.tasks import select
 
-    names, cache = select(wanted), cache.resolve()
-    with _dataset(cache, options) as dataset:
+    cache = cache.resolve()
+    with _dataset(cache, wanted, options, None) as (dataset, names):
         wants = fetching.wants_of(dataset, names)
         if _begin(cache, dataset, estimate(cache, dataset.source, wants, []), ignore_disk, dry_run):
             fetching.fetch(cache, dataset, wants, recheck=recheck)
@@ -97,11 +97,10 @@ def build(wanted: str, cache: Path, ignore_disk: bool, dry_run: bool, **options:
     """
     from mastprep.build import Build
     from mastprep.cluster import Cluster
-    from tokacore.tasks import select
 
-    names, cache = select(wanted), cache.resolve()
+    cache = cache.resolve()
     cluster = Cluster(options.pop("workers"), options.pop("scheduler"), cache)
-    with _dataset(cache, options) as dataset, cluster:
+    with _dataset(cache, wanted, options, None if dry_run else cluster) as (dataset, names):
         job = Build(cache, dataset, names)
         if _begin(cache, dataset, job.estimate(), ignore_disk, dry_run):
             _build(job, cluster)
@@ -129,17 +128,16 @@ def tune_dct(wanted: str | None, cache: Path, ignore_disk: bool, **options: Any)
     from mastprep.summary import tuning_summary
     from mastprep.tune import Goals, Tuning
     from tokacore.cache import Manifest
-    from tokacore.tasks import select, tasks
 
     given = {key: options.pop(key) for key in Goals.model_fields}
     goals = Goals.parse({key: value for key, value in given.items() if value is not None}, "options")
     cache = cache.resolve()
     cluster = Cluster(options.pop("workers"), options.pop("scheduler"), cache)
-    with _dataset(cache, options) as dataset, cluster:
-        built = list(Manifest.load(cache).tasks)
-        names = select(wanted) if wanted else built or list(tasks())
+    with _dataset(cache, wanted or "all", options, cluster) as (dataset, names):
+        built = [name for name in Manifest.load(cache).tasks if name in dataset.tasks]
+        names = names if wanted else built or names
         codecs = Codecs.to_tune(dataset, cache)
-        tuning = Tuning(dataset, [codecs.layout(tasks()[name]) for name in names], goals)
+        tuning = Tuning(dataset, [codecs.layout(dataset.tasks[name]) for name in names], goals)
         _begin(cache, dataset, estimate(cache, dataset.source, tuning.wants, []), ignore_disk)
         sizes, results = tuning.run(cache, cluster)
         path = tuned_file(dataset, cache)
@@ -154,12 +152,23 @@ def tune_dct(wanted: str | None, cache: Path, ignore_disk: bool, **options: Any)
 @main.command()
 @cache_option
 @click.option("--json", "as_json", is_flag=True, help="For programs; this has each target's codec too.")
-def inspect(cache: Path, as_json: bool) -> None:
+@click.option("--plot", "shot", type=int, metavar="SHOT", help="Draw its signals beside what their codecs keep.")
+@click.option("--tasks", "wanted", help="With --plot, only these tasks' signals.  [default: those built]")
+@click.option("--out", type=click.Path(dir_okay=False, path_type=Path), help="A .png or .pdf.  [default: shot-N.png]")
+def inspect(cache: Path, as_json: bool, shot: int | None, wanted: str | None, out: Path | None) -> None:
     """Show a cache's shots, windows, signals, codecs and sizes."""
     import json
 
     from mastprep.inventory import describe, inventory
 
+    if shot is not None:
+        from mastprep.plot import plot_shot
+
+        plot_shot(cache, shot, wanted or "all", out := out or Path(f"shot-{shot}.png"))
+        click.echo(f"Written to {out}")
+        return
+    if wanted or out:
+        raise UserError("--tasks and --out go with --plot")
     held = inventory(cache)
     click.echo(json.dumps(held, indent=2) if as_json else describe(held))
 
@@ -231,18 +240,23 @@ def clean(cache: Path, yes: bool) -> None:
 
 
 @contextmanager
-def _dataset(cache: Path, options: dict[str, Any]) -> Iterator["Dataset"]:
-    """The cache is ours for as long as this is open."""
-    from mastprep.dataset import open_dataset
+def _dataset(
+    cache: Path, wanted: str, options: dict[str, Any], cluster: "Cluster | None"
+) -> Iterator[tuple["Dataset", list[str]]]:
+    """With the names of the wanted tasks. The cache is ours for as long as this is open."""
+    from mastprep.dataset import chosen_tasks, open_dataset
+    from mastprep.definitions import Definitions
     from mastprep.settings import Settings
+    from mastprep.statistics import with_own_signals
     from tokacore.cache import Manifest
     from tokacore.files import exclusive
 
     patience = options.pop("patience")
-    with exclusive(cache, wait=True):
+    with exclusive(cache, wait=True), cluster or nullcontext():
         settings = Settings.resolve(Manifest.load(cache).remembered, options)
+        names = chosen_tasks(wanted, Definitions.of(settings))
         with open_dataset(settings, cache, patience) as dataset:
-            yield dataset
+            yield with_own_signals(dataset, cache, cluster), names
 
 
 def _begin(cache: Path, dataset: "Dataset", cost: "Estimate", ignore_disk: bool, dry_run: bool = False) -> bool:

@@ -15,8 +15,8 @@ from typing import TYPE_CHECKING, TypeVar
 
 from threadpoolctl import threadpool_limits
 
-from tokacore.cache import MANIFEST
 from tokacore.errors import UserError
+from tokacore.files import LOCK
 from tokacore.memory import keep_freed_memory
 from tokacore.terminal import note, progress
 
@@ -117,7 +117,7 @@ class Cluster(ExitStack):
         for worker, theirs in versions.items():
             if theirs != version("tokakit"):
                 raise UserError(f"{worker} does not have tokakit {version('tokakit')}: start it in this environment")
-        for worker, sees in client.run(os.path.exists, f"{self._cache}/{MANIFEST}").items():
+        for worker, sees in client.run(os.path.exists, f"{self._cache}/{LOCK}").items():
             if not sees:
                 raise UserError(f"the worker {worker} does not see {self._cache}: put the cache on a shared disk")
 

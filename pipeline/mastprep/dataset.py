@@ -7,6 +7,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 
+from mastprep.definitions import Definitions
 from mastprep.outliers import Outliers, paper_outliers, read_outliers
 from mastprep.published import obtain, published
 from mastprep.selection import choose_shots, named_shots
@@ -19,6 +20,7 @@ from tokacore.cache import SPLITS, Split
 from tokacore.catalogue import Protocol, Signal, protocols, signals
 from tokacore.errors import UserError, some
 from tokacore.prepare import Timeline, prepare
+from tokacore.tasks import Task, select
 from tokacore.terminal import note
 
 
@@ -47,12 +49,17 @@ class Reader:
 @dataclass(frozen=True)
 class Dataset:
     settings: Settings
+    definitions: Definitions
     protocol: Protocol
     source: Source
     reader: Reader
     shots: dict[Split, list[Entry]]  # by number; an empty split is left out
     left_out: dict[Split, list[int]]  # chosen, but for --leave-out
     caveats: tuple[str, ...]
+
+    @cached_property
+    def tasks(self) -> dict[str, Task]:
+        return self.definitions.every_task
 
     def want(self, entry: Entry, names: Collection[str]) -> Want:
         """What to fetch for those signals."""
@@ -62,32 +69,44 @@ class Dataset:
     @cached_property
     def _hungriest(self) -> dict[str, Signal]:
         """This protocol reads all the arrays that the other does, so one mirror serves both offline."""
-        return signals(protocols()["revised"])
+        return self.reader.signals | (signals(protocols()["revised"]) if self.definitions.on_mast else {})
+
+
+def chosen_tasks(text: str, definitions: Definitions) -> list[str]:
+    names = select(text, definitions.every_task)
+    if not names or set(names) - definitions.every_task.keys():
+        known = ", ".join(definitions.tasks) or "none yet, so add a [tasks] table"
+        raise UserError(f"the benchmark's tasks are MAST's, and those of {definitions.machine} are: {known}")
+    return names
 
 
 @contextmanager
 def open_dataset(settings: Settings, cache: Path, patience: float = 180) -> Iterator[Dataset]:
-    remote = "://" in settings.source
+    """Its reader lacks users' own signals; see `with_own_signals`."""
+    remote, definitions = "://" in settings.source, Definitions.of(settings)
     source = (
         Remote(settings.source, settings.endpoint, cache / "mirror", patience)
         if remote
         else Local(Path(settings.source))
     )
     with closing(source):
-        yield _dataset(settings, source, cache)
+        yield _dataset(settings, definitions, source, cache)
 
 
-def _dataset(settings: Settings, source: Source, cache: Path) -> Dataset:
+def _dataset(settings: Settings, definitions: Definitions, source: Source, cache: Path) -> Dataset:
     is_original = published().is_at(settings.source, settings.endpoint)
     if not settings.split:
-        guess = "source" if not is_original and source.split_file() else "official"
-        dataset = _dataset(settings.model_copy(update={"split": guess}), source, cache)
+        usual = "official" if definitions.on_mast else "random"
+        guess = "source" if not is_original and source.split_file() else usual
+        dataset = _dataset(settings.model_copy(update={"split": guess}), definitions, source, cache)
         # A 404 from a server that had yet to serve anything proves little.
-        if guess == "official" and not is_original and source.split_file():
-            return _dataset(settings, source, cache)
+        if guess == usual and not is_original and source.split_file():
+            return _dataset(settings, definitions, source, cache)
         return dataset
     split = settings.split
     is_published = split in published().splits
+    if not definitions.on_mast and (is_published or settings.outliers == "official"):
+        raise UserError(f"the published splits and outliers are MAST's: for {definitions.machine}, pass your own")
     if split == "temporal" and settings.protocol == "paper":
         raise UserError("the paper protocol has no temporal split: pass --protocol revised or another --split")
 
@@ -116,10 +135,14 @@ def _dataset(settings: Settings, source: Source, cache: Path) -> Dataset:
     }
     protocol = protocols()[settings.protocol]
     catalogue = signals(protocol, "revised_temporal" if split == "temporal" else None)
-    flagged, entries = _outliers(outliers, settings, cache), source.locate(used)
+    if not definitions.on_mast:  # the protocol's steps are for MAST's signals, whatever these are called
+        protocol, catalogue = protocol.model_copy(update={"steps": {}}), {}
+    flagged = _outliers(outliers, settings, [*catalogue, *definitions.own_signals], cache)
+    entries = source.locate(used)
     shots = {part: [entries[shot] for shot in sorted(used) if chosen[shot] == part] for part in SPLITS}
     return Dataset(
         settings,
+        definitions,
         protocol,
         source,
         Reader(source.shelf, catalogue, flagged),
@@ -141,12 +164,12 @@ def _assignment(settings: Settings, source: Source, cache: Path) -> Assignment:
     return read_split(file)
 
 
-def _outliers(choice: str, settings: Settings, cache: Path) -> Outliers:
+def _outliers(choice: str, settings: Settings, names: list[str], cache: Path) -> Outliers:
     if choice == "none":
         return {}
     if choice != "official":
-        return read_outliers(Path(choice))
+        return read_outliers(Path(choice), names)
     if settings.protocol == "paper":
         return paper_outliers()
     file = published().outliers["temporal" if settings.split == "temporal" else "official"]
-    return read_outliers(obtain(file, settings.benchmark_files, cache), strict=False)
+    return read_outliers(obtain(file, settings.benchmark_files, cache), names, strict=False)

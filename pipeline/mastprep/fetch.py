@@ -7,14 +7,13 @@ from pathlib import Path
 from mastprep.dataset import Dataset
 from mastprep.failures import settle
 from mastprep.sources.base import Want
-from tokacore.tasks import tasks
 
 
 def wants_of(dataset: Dataset, names: list[str]) -> list[Want]:
     """What those tasks need of each shot."""
     wants = []
     for split, entries in dataset.shots.items():
-        using = [tasks()[name] for name in names if split != "test" or tasks()[name].scored]
+        using = [dataset.tasks[name] for name in names if split != "test" or dataset.tasks[name].scored]
         signals = {signal for task in using for _, signal in task.columns}
         wants += [dataset.want(entry, signals) for entry in entries if signals]
     return wants

@@ -78,7 +78,7 @@ def _signal(stores: list[Store]) -> dict[str, Any]:
     samples = np.concatenate([np.diff(store.offsets("values")) for store in stores])
     present = measured > 0
     found: dict[str, Any] = {
-        "units": f"({signal.stored.units})^2" if signal.steps.frame else signal.stored.units,
+        "units": signal.units,
         "shots": int(present.sum()),
         "shot_share": float(present.mean()),
         "measured_share": float(measured.sum() / max(1, samples[present].sum() * signal.shape[0] * signal.shape[1])),

@@ -1,10 +1,10 @@
 """Lists of signals that count as absent in certain shots."""
 
+from collections.abc import Iterable
 from pathlib import Path
 
 import yaml
 
-from tokacore.catalogue import stored_signals
 from tokacore.errors import UserError, unknown
 from tokacore.files import CONFIGS, read_text, read_toml
 
@@ -15,8 +15,8 @@ def paper_outliers() -> Outliers:
     return {name: frozenset(shots) for name, shots in read_toml(CONFIGS / "paper-outliers.toml").items()}
 
 
-def read_outliers(path: Path, *, strict: bool = True) -> Outliers:
-    """YAML that maps a shot number to signal names. Unless `strict`, some may lie outside the catalogue."""
+def read_outliers(path: Path, signals: Iterable[str], *, strict: bool = True) -> Outliers:
+    """YAML that maps a shot number to signal names. Unless `strict`, some may lie outside `signals`."""
     try:
         root = yaml.compose(read_text(path), yaml.BaseLoader)  # as nodes, so that a repeated shot loses nothing
     except yaml.YAMLError as error:
@@ -24,7 +24,7 @@ def read_outliers(path: Path, *, strict: bool = True) -> Outliers:
     form = "each line must be a shot and its signals, as in `30421: [summary-ip]`"
     if not isinstance(root, yaml.MappingNode):
         raise UserError(f"{path} is no outlier list: {form}")
-    shots: dict[str, set[int]] = {name: set() for name in stored_signals()}
+    shots: dict[str, set[int]] = {name: set() for name in signals}
     strangers = []
     for key, value in root.value:
         where = f"{path}, line {key.start_mark.line + 1}"

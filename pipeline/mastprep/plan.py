@@ -12,6 +12,7 @@ from tokacore.encode import Rows, timeline_rows, token_rows, window_rows
 from tokacore.layout import Layout
 from tokacore.prepare import Timeline
 from tokacore.records import fingerprint
+from tokacore.shots import benchmark_paths, paths_of
 from tokacore.store import FORMAT
 from tokacore.windows import TEST_STRIDE
 
@@ -37,17 +38,24 @@ class Planner:
         self._signals = {name: fingerprint(signal, level2(signal)) for name, signal in reader.signals.items()}
         self._data: dict[Split, dict[str, str]] = {}  # a fingerprint of each signal's prepared values
         self.keys: dict[int, str] = {}  # a fingerprint of each shot's recorded values
+        # Users' own signals are stamped apart, so that defining one changes no other store, nor the dataset.
+        own = {name: paths_of(signal) for name, signal in reader.signals.items() if signal.stored.array}
+        paths, common = {"": benchmark_paths() if dataset.definitions.on_mast else (), **own}, []
         for split, entries in dataset.shots.items():
-            stamps = {entry.id: fingerprint(dataset.source.stamp(entry)) for entry in entries}
-            shots = fingerprint(list(stamps.items()), self._left_out[split])
-            self._data[split] = {
-                name: fingerprint(shots, signal, sorted(stamps.keys() & reader.outliers.get(name, ())))
-                for name, signal in self._signals.items()
+            stamps = {
+                key: {e.id: fingerprint(dataset.source.stamp(e, at)) for e in entries} for key, at in paths.items()
             }
-            for shot, stamp in stamps.items():
+            shots = {key: fingerprint(list(of.items()), self._left_out[split]) for key, of in stamps.items()}
+            self._data[split] = {
+                name: fingerprint(shots.get(name, shots[""]), signal, sorted(stamps[""].keys() & outliers))
+                for name, signal in self._signals.items()
+                for outliers in [reader.outliers.get(name, ())]
+            }
+            common.append([split, shots[""], [data for name, data in self._data[split].items() if name not in own]])
+            for shot in stamps[""]:
                 flagged = sorted(name for name, listed in reader.outliers.items() if shot in listed)
-                self.keys[shot] = fingerprint(stamp, flagged) if flagged else stamp
-        self.dataset = fingerprint(self._data)
+                self.keys[shot] = fingerprint([of[shot] for of in stamps.values()], flagged)
+        self.dataset = fingerprint(dataset.definitions.machine, dataset.protocol, common)
 
     def stores(self, layout: Layout) -> dict[Split, list[StorePlan]]:
         """For each split: the task's timeline stores, its token stores and, last, its window store."""

@@ -19,6 +19,7 @@ _NAMES = {
     "split": ("official", "temporal", "random", "source"),
     "outliers": ("official", "none"),
     "codecs": ("shipped", "identity", "tuned"),
+    "define": ("none",),
 }
 _ABOUT_THE_SOURCE = ("split", "outliers", "shots", "leave_out")
 
@@ -31,6 +32,7 @@ class Settings(Record):
     seed: NonNegativeInt = 0
     outliers: str | None = None  # "official" with a published split, else "none"
     benchmark_files: str | None = None
+    define: str = "none"
     shots: str = "all"
     leave_out: tuple[str, ...] = ()  # shot numbers and ranges
     codecs: str = "tuned"  # the shipped sizes stand in for whatever has not been tuned

@@ -6,23 +6,27 @@ from pathlib import Path
 from typing import Any, Self
 
 import tomli_w
-from pydantic import NonNegativeInt, PositiveInt, model_validator
+from pydantic import NonNegativeInt, model_validator
 
 from mastprep.dataset import Dataset
-from tokacore.catalogue import Signal, stored_signals
-from tokacore.codecs import DCT3D, Codec, Identity
+from tokacore.catalogue import Signal
+from tokacore.codecs import DCT3D, Codec, Identity, Shape
 from tokacore.errors import UserError, some, unknown
 from tokacore.files import CONFIGS, read_toml, write_text
 from tokacore.layout import Layout
 from tokacore.records import Record, fingerprint
-from tokacore.tasks import Task, tasks
+from tokacore.tasks import Task, in_order
 from tokacore.terminal import note
+from tokacore.windows import length
+
+MAX_WINDOW = 1_000_000  # values of one signal; the benchmark's largest has a quarter of this
 
 
 class Size(Record):
     """In a file: "identity", a box [H, W, T], or a table with `box` and `ranked`."""
 
-    box: tuple[PositiveInt, PositiveInt, PositiveInt] | None = None  # None for the identity codec
+    box: Shape | None = None  # None for the identity codec
+    shape: Shape | None = None  # what it was tuned for, where a user may redefine that; it holds for no other
     ranked: tuple[NonNegativeInt, ...] | None = None
 
     @model_validator(mode="before")
@@ -41,7 +45,7 @@ class Size(Record):
         return self
 
     def written(self) -> object:
-        return self.model_dump() if self.ranked else self.box or "identity"
+        return self.model_dump(exclude_none=True) if self.ranked or self.shape else self.box or "identity"
 
 
 class Sizes(Record):
@@ -51,19 +55,18 @@ class Sizes(Record):
     tokens: dict[str, Size] = {}
     targets: dict[str, dict[str, Size]] = {}  # by task
 
-    @model_validator(mode="after")
-    def _check_names(self) -> Self:
-        lists = [("signal", list(self.tokens), list(stored_signals())), ("task", list(self.targets), list(tasks()))]
+    def check_names(self, dataset: Dataset, path: Path) -> None:
+        known = dataset.tasks
+        lists = [("signal", list(self.tokens), list(dataset.reader.signals)), ("task", list(self.targets), list(known))]
         lists += [
-            (f"output of task {name}", list(sizes), list(tasks()[name].outputs))
+            (f"output of task {name}", list(sizes), list(known[name].outputs))
             for name, sizes in self.targets.items()
-            if name in tasks()
+            if name in known
         ]
         for kind, names, valid in lists:
             for name in names:
                 if name not in valid:
-                    raise ValueError(unknown(kind, name, valid))
-        return self
+                    raise UserError(f"{path}: {unknown(kind, name, valid)}")
 
     @classmethod
     def load(cls, path: Path) -> Self:
@@ -77,7 +80,8 @@ class Sizes(Record):
         write_text(path, tomli_w.dumps({"tuned_on": self.tuned_on, "tokens": table(self.tokens), "targets": targets}))
 
     def under(self, other: "Sizes") -> "Sizes":
-        targets = {task: self.targets.get(task, {}) | other.targets.get(task, {}) for task in tasks()}
+        names = in_order(self.targets | other.targets)
+        targets = {task: self.targets.get(task, {}) | other.targets.get(task, {}) for task in names}
         return Sizes(
             tuned_on=tuple(sorted({*self.tuned_on, *other.tuned_on})),
             tokens=self.tokens | other.tokens,
@@ -104,14 +108,16 @@ class Codecs:
         common, own = (Sizes.load(CONFIGS / "codecs" / f"{name}.toml") for name in ("common", dataset.protocol.name))
         path = tuned_file(dataset, cache) if choice == "tuned" else Path(choice)
         if choice == "identity":
-            targets = {name: dict.fromkeys(task.outputs, Size()) for name, task in tasks().items()}
-            chosen = Sizes(tokens=dict.fromkeys(stored_signals(), Size()), targets=targets)
+            targets = {name: dict.fromkeys(task.outputs, Size()) for name, task in dataset.tasks.items()}
+            chosen = Sizes(tokens=dict.fromkeys(dataset.reader.signals, Size()), targets=targets)
         elif choice == "shipped" or (choice == "tuned" and not path.exists()):
             chosen = Sizes()
             if choice == "tuned" and any(path.parent.glob("*.toml")):
                 note(f"The tunings in {path.parent} are for another source, protocol or chunk length, and not in use.")
         else:
             chosen = Sizes.load(path)
+            if choice != "tuned":
+                chosen.check_names(dataset, path)
         held_out = {entry.id for split, entries in dataset.shots.items() if split != "train" for entry in entries}
         if leaked := sorted(held_out.intersection(chosen.tuned_on)):
             problem = f"{path} was tuned on shot {some(leaked)}, which this split holds out"
@@ -119,7 +125,7 @@ class Codecs:
                 raise UserError(f"{problem}: pass --codecs shipped, or run `mastprep tune-dct`")
             note(f"{problem}. Using the shipped codec sizes until `mastprep tune-dct` is run again.")
             chosen = Sizes()
-        return cls(dataset, common.under(own), chosen)
+        return cls(dataset, common.under(own) if dataset.definitions.on_mast else Sizes(), chosen)
 
     @classmethod
     def to_tune(cls, dataset: Dataset, cache: Path) -> Self:
@@ -136,6 +142,14 @@ class Codecs:
                 f"chunks of {chunking.length:g} s do not fit in the {task.input_length:g} s input of task {task.name}: "
                 "pass a shorter --chunk-length (in seconds), or other --tasks"
             )
+        for name in task.outputs:
+            if not signals[name].samples(task.output_length):
+                raise UserError(
+                    f"task {task.name}: its output_length holds no sample of {name}, {signals[name].dt:g} s"
+                )
+        for role, name in task.columns:
+            if length(task, role, signals[name]) * math.prod(signals[name].shape) > MAX_WINDOW:
+                raise UserError(f"task {task.name}: a window of {name} is past the limit of {MAX_WINDOW:,} values")
         shipped, chosen = self.shipped.targets.get(task.name, {}), self.chosen.targets.get(task.name, {})
         return Layout(
             task=task,
@@ -157,7 +171,9 @@ def _codec(signal: Signal, seconds: float, shipped: dict[str, Size], chosen: dic
             f"a chunk of {seconds:g} s holds no sample of {signal.name}, which has one every {signal.dt:g} s: "
             "pass a longer --chunk-length, or other --tasks"
         )
-    size = chosen.get(signal.name) or shipped.get(signal.name) or Size(box=shape)
+    size = chosen.get(signal.name) or shipped.get(signal.name)
+    if not size or size.shape not in (None, shape):
+        return DCT3D.whole(shape)
     if size.box is None:
         return Identity(shape=shape)
     h, w, t = map(min, size.box, shape)  # the shipped sizes are for 5 ms chunks

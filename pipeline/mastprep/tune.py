@@ -128,7 +128,9 @@ class Tuning:
             results.append(Tuned(key, codec, _explained(codec, spectra[key]), float(np.mean(floors[key]))))
             if isinstance(codec, DCT3D):
                 task, name = key
-                (targets.setdefault(task, {}) if task else tokens)[name] = Size(box=codec.box, ranked=codec.ranked)
+                own = task in self._dataset.definitions.tasks or reader.signals[name].stored.array
+                size = Size(box=codec.box, ranked=codec.ranked, shape=codec.shape if own else None)
+                (targets.setdefault(task, {}) if task else tokens)[name] = size
         return Sizes(tuned_on=tuple(entry.id for entry in self._shots), tokens=tokens, targets=targets), results
 
 

@@ -20,6 +20,7 @@ class Array(ABC):
     path: str  # <group>/<name>
     dims: tuple[str, ...]
     shape: tuple[int, ...]
+    attributes: Mapping[str, Any]
 
     def chunks(self) -> Wanted:
         """The objects that hold its values."""
@@ -66,10 +67,15 @@ def netcdf_tree(file: Path | IO[bytes], paths: Iterable[str]) -> Iterator[Tree]:
         groups = xr.open_groups(file, engine="h5netcdf", **options)
         for dataset in groups.values():
             stack.enter_context(dataset)
-        variables = {f"{at[1:]}/{name}": one for at, group in groups.items() for name, one in group.variables.items()}
-        arrays = {
-            path: _Variable(path, tuple(map(str, variable.dims)), variable.shape, variable)
-            for path in paths
-            if (variable := variables.get(path)) is not None
-        }
-        yield Tree(arrays, groups["/"].attrs, lambda _: {})
+        yield xarray_tree(groups, paths)
+
+
+def xarray_tree(groups: Mapping[str, Any], paths: Iterable[str]) -> Tree:
+    """Of datasets by path, the root being `/`."""
+    variables = {f"{at}/{name}".lstrip("/"): v for at, group in groups.items() for name, v in group.variables.items()}
+    arrays = {
+        path: _Variable(path, tuple(map(str, variable.dims)), variable.shape, variable.attrs, variable)
+        for path in paths
+        if (variable := variables.get(path)) is not None
+    }
+    return Tree(arrays, groups["/"].attrs, lambda _: {})

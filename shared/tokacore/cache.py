@@ -3,6 +3,7 @@
 from pathlib import Path
 from typing import Any, Literal, Self, get_args
 
+from tokacore.catalogue import MAST, stored_signals
 from tokacore.files import read_versioned, write_text
 from tokacore.records import Record
 from tokacore.store import FORMAT
@@ -17,6 +18,8 @@ class Manifest(Record):
     settings: dict[str, Any] = {}  # mastprep's options when these tasks were built
     pending: dict[str, Any] = {}  # those of a later command that has built nothing yet
     dataset: str = ""  # a fingerprint of the shots, their split and the protocol
+    machine: str = MAST
+    own_signals: tuple[str, ...] = ()
     caveats: tuple[str, ...] = ()  # why scores do not compare with the published ones
     tasks: dict[str, dict[Split, str]] = {}  # window stores, relative to the cache
 
@@ -26,6 +29,11 @@ class Manifest(Record):
         path = cache / MANIFEST
         remedy = "delete it and repeat `mastprep build`; stores are reused"
         return cls.parse(read_versioned(path, FORMAT, remedy) if path.exists() else {}, path)
+
+    @property
+    def signals(self) -> list[str]:
+        """The names that options and recipes may use."""
+        return [*(stored_signals() if self.machine == MAST else ()), *self.own_signals]
 
     @property
     def remembered(self) -> dict[str, Any]:

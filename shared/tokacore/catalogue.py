@@ -2,10 +2,15 @@
 
 from fnmatch import fnmatchcase
 from functools import cache
-from typing import Literal
+from typing import Any, Literal
+
+import numpy as np
+from numpy.typing import NDArray
 
 from tokacore.files import CONFIGS, read_toml
 from tokacore.records import Record
+
+MAST = "MAST"
 
 
 class Stored(Record):
@@ -20,7 +25,14 @@ class Stored(Record):
     early_until: int = 0
     absent_share: float = 0.0
     dead_share: float = 0.0
-    stats: dict[str, tuple[float, float]]
+    grid: dict[str, tuple[float, float]] = {}
+    stats: dict[str, tuple[float, float]] = {}
+    # Of a user's own signal:
+    machine: str = MAST
+    array: str = ""  # its path in a shot; without `dims`, it is read bare
+    clock: str = ""  # the path of its times
+    time_unit: float = 1.0  # seconds
+    longest: float = 20.0  # seconds from zero; MAST's shots last under one
 
 
 class Level2(Record):
@@ -51,6 +63,10 @@ class Protocol(Record):
     needs: Literal["any", "all"]
     steps: dict[str, Steps]
 
+    def steps_of(self, name: str) -> Steps:
+        matching = [entry for pattern, entry in self.steps.items() if fnmatchcase(name, pattern)]
+        return Steps(**{key: v for entry in matching for key, v in entry.model_dump(exclude_defaults=True).items()})
+
 
 class Signal(Record):
     """A signal under one protocol."""
@@ -60,6 +76,28 @@ class Signal(Record):
     steps: Steps
     mean: float
     std: float
+
+    @property
+    def path(self) -> str:
+        return self.stored.array or self.name.replace("-", "/", 1)
+
+    def beside(self, array: str) -> str:
+        """The path of another array of its group."""
+        return f"{self.path.rpartition('/')[0]}/{array}".lstrip("/")
+
+    @property
+    def units(self) -> str:
+        return f"({self.stored.units})^2" if self.steps.frame else self.stored.units
+
+    @property
+    def axes(self) -> dict[str, NDArray[Any]]:
+        """Those of a prepared sample, with their labels: channel names, metres, hertz, or else numbers from 0."""
+        stored, axes = self.stored, {}
+        for dim, count in zip(stored.dims[:-1], self.shape, strict=False):
+            axes[dim] = np.linspace(*stored.grid[dim], count) if dim in stored.grid else np.arange(count)
+        if stored.channels:
+            axes[stored.dims[0]] = np.array(stored.channels)
+        return axes | ({"frequency": np.arange(self.shape[1]) / self.dt} if self.steps.frame else {})
 
     @property
     def dt(self) -> float:
@@ -92,7 +130,7 @@ def _level2() -> dict[str, Level2]:
 
 
 def level2(signal: Signal) -> Level2:
-    return _level2()[signal.name]
+    return Level2() if signal.stored.array else _level2()[signal.name]
 
 
 @cache
@@ -105,10 +143,6 @@ def signals(protocol: Protocol, statistics: str | None = None) -> dict[str, Sign
     """Every signal under `protocol`, standardised with its own statistics unless another set is named."""
     found = {}
     for name, stored in stored_signals().items():
-        steps = {}
-        for pattern, entry in protocol.steps.items():
-            if fnmatchcase(name, pattern):
-                steps.update(entry.model_dump(exclude_defaults=True))
         mean, std = stored.stats[statistics or protocol.name]
-        found[name] = Signal(name=name, stored=stored, steps=Steps(**steps), mean=mean, std=std)
+        found[name] = Signal(name=name, stored=stored, steps=protocol.steps_of(name), mean=mean, std=std)
     return found

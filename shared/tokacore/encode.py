@@ -14,7 +14,7 @@ from tokacore.codecs import Codec
 from tokacore.errors import UserError
 from tokacore.halves import HALF_MAX, to_half
 from tokacore.layout import ABSENT, OWN, PARTIAL, Layout
-from tokacore.prepare import Indices, Timeline
+from tokacore.prepare import Floats, Indices, Timeline
 from tokacore.windows import find_windows
 
 
@@ -63,9 +63,9 @@ def token_rows(
     return rows
 
 
-def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool) -> Rows:
+def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool, cuts: Floats | None = None) -> Rows:
     task, rows = layout.task, Rows()
-    windows = find_windows(task, layout.protocol, layout.signals, shot, None if test else task.train_stride)
+    windows = find_windows(task, layout.protocol, layout.signals, shot, None if test else task.train_stride, cuts=cuts)
     chunks = [
         chunk_starts(task, role, layout.signals[name], shot[name], windows, layout.chunking)
         for role, name in task.given

@@ -15,6 +15,7 @@ from tokacore.errors import UserError
 from tokacore.terminal import note
 
 CONFIGS = Path(str(resources.files("tokacore.configs")))
+LOCK = ".lock"
 
 
 def read_text(path: Path) -> str:
@@ -72,7 +73,7 @@ def write_text(path: Path, text: str) -> None:
 def exclusive(folder: Path, *, wait: bool = False) -> Iterator[None]:
     """Keep other commands from writing to `folder` meanwhile."""
     folder.mkdir(parents=True, exist_ok=True)
-    lock = FileLock(folder / ".lock")
+    lock = FileLock(folder / LOCK)
     try:
         held = lock.acquire(timeout=0)
     except Timeout:

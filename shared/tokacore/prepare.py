@@ -8,14 +8,13 @@ import numpy as np
 from numpy.typing import NDArray
 from scipy import fft
 
-from tokacore.catalogue import Signal
+from tokacore.catalogue import Signal, Stored
 from tokacore.errors import UserError
 
 Floats = NDArray[np.float64]
 Indices = NDArray[np.int64]
 
 MAX_VALUES = 30_000_000  # in one array of one shot; the archive's largest has about a quarter of this
-MAX_SECONDS = 20.0  # from zero; MAST's shots last under one
 
 
 @dataclass(frozen=True)
@@ -74,25 +73,27 @@ class Timeline:
         return held
 
 
-def prepare(signal: Signal, recording: Recording | None) -> Timeline:
+@np.errstate(invalid="ignore", over="ignore")  # infinities are absurd, and are left out later
+def physical(signal: Signal, recording: Recording | None) -> tuple[Floats, Floats]:
+    """The values and times after every step but standardising. An absent signal has none."""
     steps = signal.steps
-    absent = Timeline(np.empty((*signal.shape, 0), np.float32), np.empty(0))
     if recording is None or (steps.rating and recording.rating is None) or not recording.values.size:
-        return absent
-    values = recording.values
-    with np.errstate(invalid="ignore", over="ignore"):  # infinities are counted below
-        if steps.rating:
-            values = np.where(recording.rating == 0, np.nan, values)
-        values, time = on_grid(values, recording.time, signal.stored.dt)
-        if steps.bound:
-            values = np.where(np.abs(values) > steps.bound, np.nan, values)
-        if steps.frame:
-            values, time = stft_power(values, time, steps.frame)
-        if not len(time):
-            return absent
-        if steps.points:
-            values = resample_boundary(values, steps.points)
-        standard = np.empty((*signal.shape, len(time)), np.float32)
+        return np.empty(0), np.empty(0)
+    values = np.where(recording.rating == 0, np.nan, recording.values) if steps.rating else recording.values
+    values, time = on_grid(values, recording.time, signal.stored)
+    if steps.bound:
+        values = np.where(np.abs(values) > steps.bound, np.nan, values)
+    if steps.frame:
+        values, time = stft_power(values, time, steps.frame)
+    return resample_boundary(values, steps.points) if steps.points and len(time) else values, time
+
+
+def prepare(signal: Signal, recording: Recording | None) -> Timeline:
+    steps, (values, time) = signal.steps, physical(signal, recording)
+    standard = np.empty((*signal.shape, len(time)), np.float32)
+    if not recording or not len(time):
+        return Timeline(standard, time)
+    with np.errstate(over="ignore"):
         np.multiply((values - signal.mean).reshape(standard.shape), 1 / signal.std, out=standard)
     wild = np.abs(standard) > steps.absurd
     if absurd := int(np.count_nonzero(wild)):
@@ -103,17 +104,21 @@ def prepare(signal: Signal, recording: Recording | None) -> Timeline:
     return Timeline(standard, time, absurd, recording.absent_chunks)
 
 
-def on_grid(values: Floats, time: Floats, dt: float) -> tuple[Floats, Floats]:
-    """Bring another rate, or an uneven axis, to one sample every `dt` by holding the previous sample."""
-    if _is_even(time, dt):
+def on_grid(values: Floats, time: Floats, stored: Stored) -> tuple[Floats, Floats]:
+    """Bring another rate, or an uneven axis, to the catalogue's rate by holding the previous sample."""
+    dt = stored.dt
+    if _is_even(time, stored):
         return values, time
     known = np.flatnonzero(np.isfinite(time))
     time, first = np.unique(time[known], return_index=True)
-    if _is_even(time, dt):
+    if _is_even(time, stored):
         return values[..., known[first]], time
     count = int((time[-1] - time[0]) / dt + 1e-3) + 1
-    if max(-time[0], time[-1]) > MAX_SECONDS or count * values[..., 0].size > MAX_VALUES:
-        raise UserError(f"its times run from {time[0]:.3g} to {time[-1]:.3g}, past the limit; are they seconds?")
+    if max(-time[0], time[-1]) > stored.longest or count * values[..., 0].size > MAX_VALUES:
+        remedy = " If not, give `time_unit`; if so, raise `longest`." * bool(stored.array)
+        raise UserError(
+            f"its times run from {time[0]:.3g} to {time[-1]:.3g}, past the limit; are they seconds?{remedy}"
+        )
     grid, step = time[0] + dt * np.arange(count), np.median(np.diff(time))
     previous = np.searchsorted(time, grid + step / 100, side="right") - 1
     # A sample is held until the next one is due, not across a gap in the recording.
@@ -121,11 +126,11 @@ def on_grid(values: Floats, time: Floats, dt: float) -> tuple[Floats, Floats]:
     return np.where(held, values[..., known[first[previous]]], np.nan), grid
 
 
-def _is_even(time: Floats, dt: float) -> bool:
+def _is_even(time: Floats, stored: Stored) -> bool:
     """Also false for times that are NaN or out of bounds."""
     if not len(time):
         return True
-    within = max(-time[0], time[-1]) <= MAX_SECONDS
+    dt, within = stored.dt, max(-time[0], time[-1]) <= stored.longest
     return bool(within and np.abs(time - time[0] - dt * np.arange(len(time))).max() < dt / 4)
 
 

@@ -22,15 +22,16 @@ class Record(BaseModel):
         return data
 
     @classmethod
-    def parse(cls, data: object, origin: object) -> Self:
+    def parse(cls, data: object, origin: object, context: object = None) -> Self:
         """Validate `data`, blaming `origin` (a file, or the options) for the first thing wrong with it."""
         try:
-            return cls.model_validate(data)
+            return cls.model_validate(data, context=context)
         except ValidationError as error:
             first = error.errors()[0]
             where = ".".join(map(str, first["loc"]))
             ours = first["type"] == "value_error"
             problem = first["ctx"]["error"] if ours else f"{first['msg']}, not {first['input']!r:.60}"
+            problem = "it is missing" if first["type"] == "missing" else problem
             raise UserError(": ".join(str(part) for part in (origin, where, problem) if part)) from None
 
 

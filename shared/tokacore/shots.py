@@ -1,7 +1,7 @@
 """Reading signals from a shot in either of FAIR-MAST's layouts, as tokamark/v1 has them."""
 
 import math
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 from contextlib import contextmanager
 from functools import cache, cached_property
 from pathlib import Path
@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from tokacore.arrays import Array, Tree, netcdf_tree
-from tokacore.catalogue import Signal, level2, protocols, signals
+from tokacore.catalogue import MAST, Signal, level2, protocols, signals
 from tokacore.channels import by_label, by_radius
 from tokacore.errors import UserError
 from tokacore.objects import MAX_BYTES, Wanted, from_folder, from_zip
@@ -24,44 +24,62 @@ _ONLY_IN_V1 = {"equilibrium/beta_normal", "pf_active/solenoid_current"}
 _ONLY_IN_LEVEL2 = {"equilibrium/beta_tor_normal"}
 
 
+def paths_of(signal: Signal) -> set[str]:
+    """Every array that it may need."""
+    stored, other = signal.stored, level2(signal)
+    if not stored.dims:
+        return {signal.path}
+    axis = stored.dims[0] if stored.channels or other.radii else other.axis
+    others = {signal.beside(array) for array in (other.array, axis, signal.steps.rating) if array}
+    return {signal.path, _clock(signal), *others}
+
+
+def _clock(signal: Signal) -> str:
+    return signal.stored.clock or signal.beside(signal.stored.dims[-1])
+
+
 @cache
-def array_paths() -> tuple[str, ...]:
-    """Every array that a signal may need. All are looked up, so that a shot's layout is the same for every task."""
-    paths = set()
-    for signal in (signal for protocol in protocols().values() for signal in signals(protocol).values()):
-        (group, name), dims, other = signal.name.split("-", 1), signal.stored.dims, level2(signal)
-        axis = dims[0] if signal.stored.channels or other.radii else other.axis
-        paths |= {f"{group}/{array}" for array in (name, other.array, dims[-1], axis, signal.steps.rating) if array}
-    return tuple(sorted(paths))
+def benchmark_paths() -> frozenset[str]:
+    return frozenset(path for p in protocols().values() for signal in signals(p).values() for path in paths_of(signal))
+
+
+def array_paths(wanted: Collection[Signal]) -> list[str]:
+    """On MAST, all the benchmark's are looked up too, so that a shot's layout is the same for every task."""
+    own = {path for signal in wanted if signal.stored.array for path in paths_of(signal)}
+    return sorted(own | benchmark_paths() if _on_mast(wanted) else own)
+
+
+def _on_mast(wanted: Collection[Signal]) -> bool:
+    return all(signal.stored.machine == MAST for signal in wanted)
 
 
 @contextmanager
-def open_shot(file: Path | IO[bytes], name: str, wanted: Iterable[Signal]) -> Iterator["Shot"]:
+def open_shot(file: Path | IO[bytes], name: str, wanted: Collection[Signal]) -> Iterator["Shot"]:
     """A folder or a file, of the kind that the suffix of its `name` gives."""
     if name.endswith(".nc"):
-        with netcdf_tree(file, array_paths()) as tree:
+        with netcdf_tree(file, array_paths(wanted)) as tree:
             yield Shot(tree, wanted)
     elif isinstance(file, Path) and file.is_dir():
-        yield Shot(zarr_tree(from_folder(file), array_paths()), wanted)
+        yield Shot(zarr_tree(from_folder(file), array_paths(wanted)), wanted)
     else:
         with ZipFile(file) as archive:
-            yield Shot(zarr_tree(from_zip(archive), array_paths()), wanted)
+            yield Shot(zarr_tree(from_zip(archive), array_paths(wanted)), wanted)
 
 
 class _Parts:
     """The arrays that make up one signal of a shot."""
 
     def __init__(self, arrays: Mapping[str, Array], values: Array, signal: Signal, is_level2: bool) -> None:
-        group, other, stored = signal.name.split("-", 1)[0], level2(signal), signal.stored
-        borrowed = other.axis and values.path == f"{group}/{other.array}"
+        other, stored = level2(signal), signal.stored
+        borrowed = other.axis and values.path == signal.beside(other.array)
         self.values, self.dims = values, ((other.axis, *stored.dims) if borrowed else stored.dims)
-        if (clock := arrays.get(f"{group}/{self.dims[-1]}")) is None:
-            raise UserError(f"{signal.name}: its time axis {group}/{self.dims[-1]} is missing")
-        self.clock, self.rating = clock, arrays.get(f"{group}/{signal.steps.rating}")
+        if (clock := arrays.get(_clock(signal))) is None:
+            raise UserError(f"{signal.name}: its time axis {_clock(signal)} is missing")
+        self.clock, self.rating = clock, arrays.get(signal.beside(signal.steps.rating or ""))
         self.dt, self.labelled = stored.dt, bool(stored.channels or borrowed)
         # v1's own radii are taken by position, as the benchmark takes them.
         self.radial = bool(other.radii) and (is_level2 or _channels(values, signal) != stored.shape[0])
-        self.axis = arrays.get(f"{group}/{self.dims[0]}") if self.labelled or self.radial else None
+        self.axis = arrays.get(signal.beside(self.dims[0])) if self.labelled or self.radial else None
 
     def __iter__(self) -> Iterator[Array]:
         return filter(None, (self.values, self.clock, self.rating, self.axis))
@@ -70,16 +88,20 @@ class _Parts:
 class Shot:
     """One shot, for the `wanted` signals. Only its metadata is read until their values are asked for."""
 
-    def __init__(self, tree: Tree, wanted: Iterable[Signal]) -> None:
-        self._tree, self.synthetic, self.is_level2 = tree, bool(tree.attributes.get("synthetic")), _is_level2(tree)
+    def __init__(self, tree: Tree, wanted: Collection[Signal]) -> None:
+        self._tree, self.synthetic = tree, bool(tree.attributes.get("synthetic"))
+        self.is_level2 = _on_mast(wanted) and _is_level2(tree)
+        self.bare: dict[str, Array] = {}  # of signals that have no `dims` yet
         self._times: dict[str, Floats] = {}
         self._parts: dict[str, _Parts] = {}
         for signal in wanted:
-            group, name = signal.name.split("-", 1)
-            other = tree.arrays.get(f"{group}/{level2(signal).array}") if self.is_level2 else None
-            if values := tree.arrays.get(f"{group}/{name}") or other:
+            other = tree.arrays.get(signal.beside(level2(signal).array)) if self.is_level2 else None
+            if (values := tree.arrays.get(signal.path) or other) and signal.stored.dims:
                 self._parts[signal.name] = _Parts(tree.arrays, values, signal, self.is_level2)
-        self._chunks = {array.path: array.chunks() for parts in self._parts.values() for array in parts}
+            elif values:
+                self.bare[signal.path] = values
+        used = [*self.bare.values(), *(array for parts in self._parts.values() for array in parts)]
+        self._chunks = {array.path: array.chunks() for array in used}
         self._bytes = {path: 8 * math.prod(tree.arrays[path].shape) for path in self._chunks}
         if (total := sum(self._bytes.values())) > MAX_BYTES:
             raise UserError(f"its arrays claim {total:,} bytes, past a shot's limit of {MAX_BYTES:,}")
@@ -116,7 +138,7 @@ class Shot:
             return None
         if parts.clock.path not in self._times:
             self._times[parts.clock.path] = np.asarray(parts.clock.values(self.objects), float).ravel()
-        time = self._times[parts.clock.path]
+        time = self._times[parts.clock.path] * signal.stored.time_unit
         values = self._by_name(parts.values, parts.dims, len(time))
         axis: NDArray[Any] = parts.axis.values(self.objects).ravel() if parts.axis else np.empty(0)
         if parts.labelled:
@@ -124,8 +146,7 @@ class Shot:
             values = by_label(values, labels, signal, self.is_level2).reshape(*signal.stored.shape, len(time))
         elif parts.radial:
             values = by_radius(values, np.asarray(axis, float), signal)
-        if any(want and want != have for want, have in zip(signal.stored.shape, values.shape, strict=False)):
-            raise UserError(f"its channels have shape {values.shape[:-1]}, but tokamark/v1 has {signal.stored.shape}")
+        check_shape(signal, values)
         rating = self._by_name(parts.rating, parts.dims[-1:], len(time)) if parts.rating else None
         return Recording(values, time, rating, len(self._chunks[parts.values.path].keys() - self.objects.keys()))
 
@@ -134,11 +155,18 @@ class Shot:
         others = [i for i, dim in enumerate(array.dims) if dim not in dims]
         named = sorted(dim for dim in array.dims if dim in dims) == sorted(dims) and len(array.dims) == len(array.shape)
         if not named or any(array.shape[i] != 1 for i in others):
-            raise UserError(f"{array.path} has dimensions {list(array.dims)}, but FAIR-MAST has {list(dims)}")
+            raise UserError(f"{array.path} has dimensions {list(array.dims)}, but the catalogue has {list(dims)}")
         values = array.values(self.objects).transpose(*others, *map(array.dims.index, dims))[(0,) * len(others)]
         if values.shape[-1] != times:
             raise UserError(f"{array.path} has {values.shape[-1]} samples for {times} times")
         return np.asarray(values, float)
+
+
+def check_shape(signal: Signal, values: Floats) -> None:
+    """Time is last."""
+    shape = signal.stored.shape
+    if values.ndim != len(shape) + 1 or any(n and n != have for n, have in zip(shape, values.shape, strict=False)):
+        raise UserError(f"its channels have shape {values.shape[:-1]}, but the catalogue has {shape}")
 
 
 def _channels(array: Array, signal: Signal) -> int:
@@ -154,7 +182,7 @@ def _is_level2(tree: Tree) -> bool:
     return not tree.zarr2 or any(
         _channels(array, signal) > signal.stored.shape[0]
         for signal in _widened()
-        if (array := tree.arrays.get(signal.name.replace("-", "/", 1)))
+        if (array := tree.arrays.get(signal.path))
     )
 
 

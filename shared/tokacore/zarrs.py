@@ -4,6 +4,7 @@ Chunks are decoded here with numcodecs rather than through zarr, so that a shot'
 each can be tested as it arrives, and none expands past the size that its metadata gives.
 """
 
+import base64
 import itertools
 import json
 import math
@@ -49,6 +50,18 @@ class _Chunked(Array):
                 array[place] = self._decode(key, objects[key])[tuple(map(slice, array[place].shape))]
             else:
                 array[place] = self.fill if numeric else ""  # None and "NaN" both give NaN
+        return self._unpacked(array) if numeric else array
+
+    def _unpacked(self, array: NDArray[Any]) -> NDArray[Any]:
+        """By the CF conventions, as xarray writes them. A fill of zero is only zarr's default."""
+        marks = [self.attributes.get("_FillValue", self.fill or None), self.attributes.get("missing_value")]
+        if isinstance(marks[0], str) and "_FillValue" in self.attributes:
+            marks[0] = np.frombuffer(base64.b64decode(marks[0]), "<f8").item()
+        for mark in marks:
+            if isinstance(mark, int | float) and math.isfinite(mark):
+                array[array == np.array(mark).astype(self.dtype)] = np.nan
+        if {"scale_factor", "add_offset"} & self.attributes.keys():
+            array = array * self.attributes.get("scale_factor", 1) + self.attributes.get("add_offset", 0)
         return array
 
     def _places(self) -> Iterator[tuple[str, tuple[slice, ...]]]:
@@ -157,6 +170,7 @@ def _version2(path: str, meta: dict[str, Any], attributes: dict[str, Any]) -> _C
         path,
         tuple(attributes.get("_ARRAY_DIMENSIONS", ())),
         tuple(meta["shape"]),
+        attributes,
         chunk=tuple(meta["chunks"]),
         dtype=np.dtype(meta["dtype"]),
         fill=meta["fill_value"],
@@ -179,6 +193,7 @@ def _version3(path: str, meta: dict[str, Any]) -> _Chunked:
         path,
         tuple(meta.get("dimension_names") or ()),
         tuple(meta["shape"]),
+        meta.get("attributes", {}),
         chunk=tuple(meta["chunk_grid"]["configuration"]["chunk_shape"]),
         dtype=dtype.newbyteorder(codecs.pop("bytes", {}).get("endian", "little")),
         fill=meta["fill_value"],

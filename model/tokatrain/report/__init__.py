@@ -1,1 +1,1 @@
-"""The papers' tables and figure, from saved scores. Nothing here needs torch."""
+"""Tables, figures and a web page, from saved scores. Nothing here needs torch."""

@@ -1,5 +1,6 @@
-"""One table as Markdown, CSV and LaTeX."""
+"""One table as Markdown, CSV, LaTeX and HTML."""
 
+import html
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -27,6 +28,11 @@ class Table:
     def markdown(self) -> str:
         body = tabulate(self._text("**{}**", {}), self.headers, "github", disable_numparse=True)
         return f"{self.caption}\n\n{body}\n"
+
+    def html(self) -> str:
+        escapes = {ord(character): html.escape(character) for character in "&<>\"'"}
+        headers = [header.translate(escapes) for header in self.headers]
+        return tabulate(self._text("<b>{}</b>", escapes), headers, "unsafehtml", disable_numparse=True)
 
     def latex(self) -> str:
         escapes = str.maketrans(LATEX_ESCAPE_RULES)
@@ -64,6 +70,10 @@ def write(stem: Path, tables: list[Table], notes: str) -> None:
     write_text(stem.with_suffix(".md"), "\n".join([*(table.markdown() for table in tables), notes + "\n"]))
     latex = [r"% Needs \usepackage{booktabs,graphicx}.", *(table.latex() for table in tables)]
     write_text(stem.with_suffix(".tex"), "\n".join([*latex, notes.translate(str.maketrans(LATEX_ESCAPE_RULES)), ""]))
+    write_csv_table(stem.with_suffix(".csv"), tables)
+
+
+def write_csv_table(path: Path, tables: list[Table]) -> None:
     rows = [{"metric": table.metric, **row} for table in tables for row in table.rows]
     columns: dict[str, list[object]] = {}
     for key in dict.fromkeys(["metric", *(key for table in tables for key in table.headers)]):
@@ -73,4 +83,4 @@ def write(stem: Path, tables: list[Table], notes: str) -> None:
                 columns[key + suffix] = [cell[i] if isinstance(cell, Estimate) else None for cell in cells]
         else:
             columns[key] = list(cells)
-    write_csv(stem.with_suffix(".csv"), list(columns), zip(*columns.values(), strict=True))
+    write_csv(path, list(columns), zip(*columns.values(), strict=True))

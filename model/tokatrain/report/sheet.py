@@ -11,8 +11,8 @@ import numpy as np
 from tokacore.errors import UserError
 from tokacore.files import CONFIGS, read_toml
 from tokacore.prepare import Floats
-from tokacore.tasks import tasks
-from tokatrain.results import REFERENCES, Listing, Origin, Result, task_folder
+from tokacore.tasks import by_group, in_order, is_whole, tasks
+from tokatrain.results import FEWER_OUTPUTS, REFERENCES, Listing, Origin, Result, task_folder, tasks_in
 
 RESAMPLES = 2000
 METRICS = ("NRMSE", "NMAE")
@@ -30,6 +30,13 @@ class Estimate(NamedTuple):
         return cls(float(draws[0]), *(np.percentile(resamples, [2.5, 97.5]).tolist() if len(resamples) else ()))
 
 
+def resampled(shots: int) -> Floats:
+    """(1 + resample, shot): how often each shot is drawn. In the first row, each is drawn once."""
+    return np.vstack(
+        [np.ones(shots), np.random.default_rng(0).multinomial(shots, np.full(shots, 1 / shots), RESAMPLES)]
+    )
+
+
 class Line(NamedTuple):
     """A row of a table: the mean over some tasks, or one signal of one."""
 
@@ -41,15 +48,21 @@ class Line(NamedTuple):
 @dataclass
 class Column:
     name: str  # as its recipe calls it
+    folder: Path
     results: dict[str, Result] = field(default_factory=dict)  # by task
 
     @property
     def recoded(self) -> bool:
         return any(result.origin.plain for result in self.results.values())
 
+    def training(self, task: str) -> Path:
+        """The folder of a task's training, which need not be that of its scores."""
+        origin = self.results.get(task, next(iter(self.results.values()))).origin
+        return task_folder(Path(origin.run or self.folder), task)
+
     @property
     def has_every_output(self) -> bool:
-        return all(len(result.signals) == len(tasks()[name].outputs) for name, result in self.results.items())
+        return not any(FEWER_OUTPUTS in result.origin.caveats for result in self.results.values())
 
 
 class Sheet:
@@ -66,9 +79,7 @@ class Sheet:
             for i, model in enumerate(table["models"])
         }
         self.shots = np.array(sorted({shot for result in results for shot in result.shots}))
-        count = len(self.shots)
-        resamples = np.random.default_rng(0).multinomial(count, np.full(count, 1 / count), RESAMPLES)
-        self._counts = np.vstack([np.ones(count), resamples])  # (1 + resample, shot)
+        self._counts = resampled(len(self.shots))
 
     @classmethod
     def load(cls, folders: Sequence[Path], dataset: str | None = None) -> Self:
@@ -97,12 +108,13 @@ class Sheet:
     def lines(self, labels: Iterable[str]) -> list[Line]:
         """The tasks that any of those columns has, each whole group's mean, and the mean of all."""
         have = {name for label in labels for name in self.columns[label].results}
-        lines, names = [], tuple(name for name in tasks() if name in have)
-        for group in dict.fromkeys(tasks()[name].group for name in names):
-            members = tuple(name for name, task in tasks().items() if task.group == group)
-            lines += [Line(name, (name,)) for name in members if name in have]
-            lines += [Line(f"Group {group}", members)] * have.issuperset(members)
-        return lines + [Line(f"All {len(names)}", names)] * (len(names) > 1 and lines[-1].tasks != names)
+        names = tuple(in_order(have & tasks().keys() or have))  # users' own come after the benchmark's mean
+        lines = []
+        for group, members in by_group(names).items():
+            lines += [Line(name, (name,)) for name in members]
+            lines += [Line(f"Group {group}", tuple(members))] * is_whole(group, members)
+        lines += [Line(f"All {len(names)}", names)] * (len(names) > 1 and lines[-1].tasks != names)
+        return lines + [Line(name, (name,)) for name in in_order(have.difference(names))]
 
     def draws(self, label: str, line: Line, metric: str) -> Floats | None:
         """The score and its resamples; None unless the column has the whole line."""
@@ -131,6 +143,11 @@ class Sheet:
                 return None
         return ours, theirs
 
+    @property
+    def rivals(self) -> list[str]:
+        """Published models that were not run here, but for the VAE study's."""
+        return [name for name in self.published if name not in self.columns and not name.startswith("VAE")]
+
     def published_score(self, model: str, line: Line) -> float | None:
         keys = [f"{name}/{line.signal}" if line.signal else name for name in line.tasks]
         scores = self.published.get(model, {})
@@ -149,11 +166,11 @@ def _model_folders(folder: Path) -> list[Path]:
 def _columns(folder: Path, dataset: str | None) -> list[Column]:
     """Usually one; `evaluate` may have put several models' tasks in one folder."""
     columns: list[tuple[Origin, Column]] = []
-    for name in tasks():
+    for name in tasks_in(folder):
         if (result := Result.load(task_folder(folder, name))) and dataset in (None, result.origin.dataset):
             column = next((column for origin, column in columns if result.is_by(origin)), None)
             if not column:
-                columns.append((result.origin, column := Column(result.origin.model)))
+                columns.append((result.origin, column := Column(result.origin.model, folder)))
             column.results[name] = result
     return [column for _, column in columns]
 

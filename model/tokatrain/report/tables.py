@@ -5,34 +5,47 @@ from collections.abc import Sequence
 from itertools import combinations
 from pathlib import Path
 
+from tokacore.tasks import tasks
 from tokatrain.report.formats import Cell, Table, write
 from tokatrain.report.sheet import METRICS, RESAMPLES, Estimate, Line, Sheet
 from tokatrain.results import REFERENCES, Result
 from tokatrain.table import verdict
 
-FIGURES = ("figure2.png", "figure2.pdf")
+PAGE, FIGURES = "index.html", "figures"
 
 
 def write_tables(folders: Sequence[Path], out: Path, dataset: str | None = None) -> tuple[Sheet, str]:
     """Returns the scores, and the main tables as text."""
     sheet, main = Sheet.load(folders, dataset), out / "table2.csv"
     before = main.read_bytes() if main.exists() else None
-    notes = (
-        f"The {sheet.protocol} protocol, on {len(sheet.shots):,} shots. Lower is better. In brackets, 95% intervals "
-        f"from {RESAMPLES:,} bootstrap resamples of the shots, paired in differences; they do not cover the "
-        f"training seed. {verdict(sheet.origins)}"
-    )
-    if sheet.protocol == "revised":
-        notes += " The published CNN is a later design than ours, and the other published scores are as reported."
-    text = []
-    for name, make in {"table2": table2, "table3": table3, "tableA1": table_a1, "differences": differences}.items():
+    notes, text = f"{method(sheet)} {verdict(sheet.origins)}", []
+    for name, make in TABLES.items():
         tables = [make(sheet, metric) for metric in METRICS]
         write(out / name, tables, notes)
         text += [tables[0].markdown()] if tables[0].rows and name in ("table2", "table3") else []
     if not main.exists() or main.read_bytes() != before:
-        for name in FIGURES:  # drawn from other scores
-            (out / name).unlink(missing_ok=True)
+        clear_page(out)  # drawn from other scores
     return sheet, "\n".join([*text, notes])
+
+
+def clear_page(out: Path) -> None:
+    """Only what an earlier report wrote, since `out` may be a folder of the user's."""
+    if (listing := out / FIGURES / ".written").exists():
+        for name in listing.read_text().split():
+            (out / FIGURES / Path(name).name).unlink(missing_ok=True)
+        (out / PAGE).unlink(missing_ok=True)
+        listing.unlink()
+
+
+def method(sheet: Sheet) -> str:
+    text = (
+        f"The {sheet.protocol} protocol, on {len(sheet.shots):,} shots. Lower is better. In brackets, 95% intervals "
+        f"from {RESAMPLES:,} bootstrap resamples of the shots, paired in differences; they do not cover the "
+        "training seed."
+    )
+    if sheet.protocol == "revised" and any(tasks().keys() & column.results for column in sheet.columns.values()):
+        text += " The published CNN is a later design than ours, and the other published scores are as reported."
+    return text
 
 
 def models(sheet: Sheet) -> list[str]:
@@ -56,13 +69,11 @@ def table2(sheet: Sheet, metric: str) -> Table:
     labels = [label for label, column in sheet.columns.items() if not column.recoded]
     table = Table(f"Table 2: {metric} by task. The best trained model is in bold.", metric)
     table.rivals = [label for label in models(sheet) if sheet.columns[label].has_every_output]
-    # Published models that were not run here stand at the end, but for the VAE study's.
-    others = [name for name in sheet.published if name not in sheet.columns and not name.startswith("VAE")]
     for line in sheet.lines(labels):
         row: dict[str, Cell] = {"Task": line.label}
         for label in labels:
             row |= _score(sheet, label, line, metric)
-        row |= {f"{name} published": sheet.published_score(name, line) for name in others if metric == "NRMSE"}
+        row |= {f"{name} published": sheet.published_score(name, line) for name in sheet.rivals if metric == "NRMSE"}
         table.rows.append(row)
     return table
 
@@ -128,3 +139,6 @@ def differences(sheet: Sheet, metric: str) -> Table:
             {"Task": line.label} | {f"{a} - {b}": _difference(sheet, a, b, line, metric) for a, b in pairs}
         )
     return table
+
+
+TABLES = {"table2": table2, "table3": table3, "tableA1": table_a1, "differences": differences}

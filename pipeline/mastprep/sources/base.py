@@ -84,7 +84,7 @@ class Shelf(ABC):
     """Shots on disk. Plain data, so that it can be sent to workers, which never use the network."""
 
     @abstractmethod
-    def open(self, entry: Entry, signals: Iterable[Signal]) -> AbstractContextManager[Shot]: ...
+    def open(self, entry: Entry, signals: Collection[Signal]) -> AbstractContextManager[Shot]: ...
 
 
 class Source(ABC):
@@ -106,8 +106,8 @@ class Source(ABC):
     def locate(self, shots: Collection[int]) -> dict[int, Entry]: ...
 
     @abstractmethod
-    def stamp(self, entry: Entry) -> object:
-        """Something that changes when the shot does."""
+    def stamp(self, entry: Entry, paths: Collection[str]) -> object:
+        """Something that changes when those arrays of the shot do."""
 
     def started(self, entry: Entry) -> bool:
         """Whether any of the shot is on the shelf."""

@@ -2,7 +2,7 @@
 
 import os
 import tarfile
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -11,7 +11,7 @@ from pathlib import Path, PurePosixPath
 from mastprep.sources.base import SPLIT_FILE, Entry, Shelf, Source, entries
 from tokacore.catalogue import Signal
 from tokacore.errors import UserError
-from tokacore.shots import Shot, array_paths, open_shot
+from tokacore.shots import Shot, open_shot
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class Files(Shelf):
     folder: Path
 
     @contextmanager
-    def open(self, entry: Entry, signals: Iterable[Signal]) -> Iterator[Shot]:
+    def open(self, entry: Entry, signals: Collection[Signal]) -> Iterator[Shot]:
         if not entry.tar:
             with open_shot(self.folder / entry.name, entry.name, signals) as shot:
                 yield shot
@@ -69,17 +69,17 @@ class Local(Source):
     def locate(self, shots: Collection[int]) -> dict[int, Entry]:
         return {shot: self._entries[shot] for shot in shots}
 
-    def stamp(self, entry: Entry) -> object:
+    def stamp(self, entry: Entry, paths: Collection[str]) -> object:
         if entry.tar:
             return entry.size, entry.mtime
         # A folder's time changes when a chunk in it is added, removed or replaced. Looking at every chunk would take
         # minutes on the full archive.
         root, times = f"{self._folder}/{entry.name}", []
-        for inside in [f"/{path}" for path in array_paths()] if entry.name.endswith(".zarr") else [""]:
+        for inside in [f"/{path}" for path in paths] if entry.name.endswith(".zarr") else [""]:
             with suppress(FileNotFoundError, NotADirectoryError):
                 times.append(os.stat(root + inside).st_mtime_ns)  # pathlib is several times slower
         if os.path.exists(f"{root}/zarr.json"):  # Zarr 3 keeps chunks in folders of their own
-            times += [os.stat(at).st_mtime_ns for path in array_paths() for at, _, _ in os.walk(f"{root}/{path}/c")]
+            times += [os.stat(at).st_mtime_ns for path in paths for at, _, _ in os.walk(f"{root}/{path}/c")]
         return sorted(times)
 
 

@@ -8,7 +8,7 @@ round is complete they move into the uncompressed `<id>.zip`, whose `absent.json
 import json
 import os
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Collection, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -37,7 +37,7 @@ class Mirror(Shelf):
         return self.folder / (f"{entry.id}.zip" if entry.name.endswith(".zarr") else entry.name)
 
     @contextmanager
-    def open(self, entry: Entry, signals: Iterable[Signal]) -> Iterator[Shot]:
+    def open(self, entry: Entry, signals: Collection[Signal]) -> Iterator[Shot]:
         path = self.file(entry)
         try:
             if path.name == entry.name:
@@ -54,7 +54,7 @@ class Mirror(Shelf):
                         raise UserError(f"{min(unasked)} has not been fetched: repeat the command")
                     return dict(read(wanted))
 
-                yield Shot(zarr_tree(fetch, array_paths(), self.root), signals)
+                yield Shot(zarr_tree(fetch, array_paths(signals), self.root), signals)
         except BadZipFile as error:
             raise UserError(f"its copy {path} is damaged ({error}): run `mastprep verify --repair`") from None
 

@@ -121,7 +121,7 @@ class Remote(Source):
         self._known = self._known.model_copy(update=facts)
         write_text(self._file, self._known.model_dump_json(indent=2) + "\n")
 
-    def stamp(self, entry: Entry) -> object:
+    def stamp(self, entry: Entry, paths: Collection[str]) -> object:
         return self._name, self._late.get(str(entry.id), [])
 
     @cached_property
@@ -207,7 +207,7 @@ class Remote(Source):
             add(wanted)
             return {key: copy.read(key) for key in wanted.keys() & copy.held}
 
-        tree = zarr_tree(fetch, array_paths(), self.shelf.root)
+        tree = zarr_tree(fetch, array_paths([*want.signals, *want.spare]), self.shelf.root)
         shot = Shot(tree, want.signals)
         lacking = copy.lacking(shot.chunks)
         survey = Survey(shot.seconds, asked + len(lacking), COMPRESSION * shot.bytes_in(lacking))
