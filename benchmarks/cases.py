@@ -64,7 +64,8 @@ class Ours:
         self.batches, self.rng = Batches(self.data, self.job), np.random.default_rng(0)
         self.scored = np.arange(min(len(self.test), self.size if on_cpu else 16 * self.size)) if self.test else None
         with open_dataset(Settings.parse(manifest.settings, cache), cache) as dataset:
-            most = np.argsort(-np.bincount(self.data.shot), kind="stable")
+            scorable = self.data.having(self.layout.task.outputs if self.test else ())
+            most = np.argsort(-np.bincount(self.data.shot[scorable]), kind="stable")
             self.shot_number = int(most[len(most) // 4])  # a little longer than the median
             self.shot, *_ = dataset.reader.read(dataset.shots["train"][self.shot_number], list(self.layout.signals))
         self.model = self.new_model().to(device)

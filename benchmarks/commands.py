@@ -5,14 +5,18 @@ import json
 import shutil
 import tempfile
 import time
+from collections import deque
 from contextlib import suppress
+from itertools import product
 from pathlib import Path
 
 import stages
 import zarr
+from cases import timed
 from tabulate import tabulate
 from watch import watch
 
+import tokatrain
 from tokacore.cache import Manifest
 from tokacore.catalogue import protocols, signals
 from tokacore.shots import open_shot
@@ -59,7 +63,28 @@ def measure(shots: int, folder: Path) -> dict[str, float]:
         "`tune-dct`, with re-encoding, s": seconds("mastprep tune-dct --energy 0.999 --cache tuned", folder),
         "`train` for one step, validated and saved, s": seconds(f"tokatrain train {ONE_STEP}", folder),
         "`evaluate --model mean`, s": seconds("tokatrain evaluate --model mean --out mean", folder),
+        **using(folder),
     }
+
+
+def using(folder: Path) -> dict[str, float]:
+    """What is done with a trained model: Base on 2-1, whose test shots `evaluate` goes through."""
+    model, shot = "runs/one/Scratch", min(folder.glob("shots/*.zarr"))
+    figures = {
+        "`evaluate` on 2-1, s": seconds(f"tokatrain evaluate --model {model} --out {model}", folder),
+        "`sweep --every 10` on 2-1, s": seconds(f"tokatrain sweep --model {model} --every 10", folder),
+        "`report` on 2-1, s": seconds("tokatrain report runs/one", folder),
+        "`predict` on 2-1, one shot, s": seconds(f"tokatrain predict {model} {shot}", folder),
+        "`inspect --plot`, every signal, s": seconds(f"mastprep inspect --plot {shot.stem}", folder),
+    }
+    trained = tokatrain.load(folder / model)
+    trained.predict(shot)
+    figures["`predict` in Python, one shot, ms"] = 1e3 * timed(lambda: trained.predict(shot), 1)
+    for task, form in product(("2-1", "4-4"), ("tokens", "native")):
+        data = tokatrain.WindowDataset(folder / "cache", task, inputs=form, targets=form)
+        epoch = timed(lambda data=data: deque(data.loader(256, shuffle=True), 0), 1)
+        figures[f"`WindowDataset`, {task}, {form}, windows/s"] = len(data) / epoch
+    return figures
 
 
 def training(folder: Path) -> list[list[object]]:

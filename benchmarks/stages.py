@@ -4,6 +4,7 @@ import argparse
 import contextlib
 import io
 import statistics
+import sys
 from pathlib import Path
 
 import torch
@@ -56,6 +57,7 @@ def main(arguments: list[str] | None = None, baseline: type[Ours] = Plain) -> No
             if ours and theirs:
                 ratios.setdefault(stage, []).append(theirs / ours)
                 rows[-1][-1] += f" ({theirs / ours:.1f}x)"
+        print(*rows[-1], sep=" | ", file=sys.stderr)
     means = [f"{statistics.geometric_mean(ratios[stage]):.1f}x" if stage in ratios else "" for stage in stages]
     headers = ["Task", *(STAGES[stage][0] for stage in stages)]
     print(tabulate([*rows, ["Geometric mean", *means]], headers, "github", disable_numparse=True))

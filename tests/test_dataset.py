@@ -67,7 +67,7 @@ def test_a_predictor_gets_the_official_score_and_never_the_targets(cache, run):
 
     class Mean(torch.nn.Module):
         def forward(self, batch):
-            assert set(batch) == {"inputs", "actuators"} and not self.training
+            assert set(batch) == {"inputs", "actuators", "shot", "cut"} and not self.training
             count = len(next(iter(batch["inputs"].values())))
             return {name: np.zeros((count, *shape)) for name, shape in shapes.items()}
 

@@ -63,14 +63,41 @@ def test_a_signal_that_is_mostly_off_keeps_its_pulses(tmp_path):
     assert api.WindowDataset(tmp_path / "m/cache", "mine").statistics["summary-ip"][0] == pytest.approx(1e6 / 800)
 
 
+def test_sentinels_are_left_out_and_a_signal_that_is_noise_in_half_the_shots_is_not(tmp_path):
+    def spoil(number, tree):
+        tree["summary/ip"].values[:] *= 1e5 if number % 2 else 1
+        tree["coils"].values[:, 0], tree["coils"].values[:20, 1] = -9999, 9.97e36
+        return tree
+
+    mastprep(*machine(tmp_path / "m", spoil))
+    data = api.WindowDataset(tmp_path / "m/cache", "mine")
+    assert data.statistics["coils"] == pytest.approx((1e9, 1), abs=0.1) and data.statistics["summary-ip"][1] > 1e5
+    assert data[:]["inputs"]["coils"][:, :, 0].isnan().all() and data[50]["inputs"]["summary-ip"].isfinite().all()
+
+
+def test_a_strange_channel_is_dead_and_other_units_fail_the_shot(tmp_path):
+    mastprep(*machine(tmp_path / "m", lambda n, tree: relabelled(tree, coil=[*LABELS[:2], "d"]) if n == 6 else tree))
+    coils = api.WindowDataset(tmp_path / "m/cache", "mine", "test")[0]["inputs"]["coils"]
+    assert coils.isnan().all(dim=0).ravel().tolist() == [False, False, True]
+
+    def in_kiloamperes(number, tree):
+        tree["summary/ip"].attrs["units"] = "kA" if number == 3 else "A"
+        return tree
+
+    assert "shot 3: summary-ip: it is in kA" in refusal("mastprep", *machine(tmp_path / "k", in_kiloamperes))
+
+
+def relabelled(tree, **coordinates):
+    groups = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
+    return xr.DataTree.from_dict(groups | {"/": groups["/"].assign_coords(coordinates)})
+
+
 def reorder(number, tree):
     return tree.isel(coil=[2, 0, 1]) if number > 1 else tree
 
 
 def in_milliseconds(number, tree):
-    groups = {node.path: node.to_dataset(inherit=False) for node in tree.subtree}
-    groups["/"] = groups["/"].assign_coords(time=("time", np.arange(200, dtype=np.float32), {"units": "ms"}))
-    return xr.DataTree.from_dict(groups)
+    return relabelled(tree, time=("time", np.arange(200, dtype=np.float32), {"units": "msec"})) if number % 2 else tree
 
 
 PACKED = {"/summary": {"ip": {"dtype": "int16", "scale_factor": 0.01, "_FillValue": -999}}}
@@ -110,11 +137,14 @@ def test_an_edit_rebuilds_what_it_changes_and_outdates_its_tuning(tmp_path):
     command = machine(tmp_path / "m")
     mastprep(*command)
     mastprep("tune-dct", "--energy", 0.5, "--cache", tmp_path / "m/cache")
+    tokatrain("evaluate", "--model", "mean", "--cache", tmp_path / "m/cache", "--out", tmp_path / "old")
     assert windows_of(tmp_path / "m/cache", "mine", "test").layout.targets["summary-ip"].size < 10
     text = (tmp_path / "m/catalogue.toml").read_text().replace("output_length = 0.01", "output_length = 0.02")
     (tmp_path / "m/catalogue.toml").write_text(text)
     assert "Stores: 3 built" in mastprep(*command)
     assert windows_of(tmp_path / "m/cache", "mine", "test").layout.targets["summary-ip"].size == 20
+    tokatrain("evaluate", "--model", "floor", "--cache", tmp_path / "m/cache", "--out", tmp_path / "new")
+    assert "task mine or its data changed" in refusal("tokatrain", "report", tmp_path / "old", tmp_path / "new")
     before = Manifest.load(tmp_path / "m/cache").tasks
     os.utime(tmp_path / "m/6.nc")
     mastprep(*command)
@@ -153,7 +183,8 @@ def test_users_names_and_labels_stay_text(tmp_path):
         ("input_length = 0.01", "input_lenght = 0.01", "did you mean 'input_length'"),
         ("input_length = 0.01", "input_length = 500", "are its times seconds"),
         ("output_length = 0.01", "output_length = 0.0001", "holds no sample of summary-ip"),
-        ("outputs", 'actuators = ["summary-ip"]\noutputs', "an output and an actuator"),
+        ("outputs", 'actuators = ["summary-ip"]\noutputs', "at the times that it predicts it"),
+        ("outputs", "delta = -0.01\noutputs", "at the times that it predicts it"),
         ("[tasks.mine]", '[signals.coils]\narray = "../5.nc"\n[tasks.mine]', "no path inside a shot"),
         ("[tasks.mine]", '[signals.coils]\ntime = "clock"\n[tasks.mine]', "which array holds the times"),
         ("[tasks.mine]", "[signals.coils]\ngrid.r = [0, 1]\n[tasks.mine]", "`grid` must name them"),

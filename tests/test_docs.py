@@ -87,10 +87,14 @@ def test_another_packages_model_trains_scores_and_predicts(archive, cache, tmp_p
     install("extending.md", "my_models", 1, 1, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     Path("cache").symlink_to(cache)
-    typed(example("extending.md", "sh", 1), *sets(*BRIEF, "train.shots=0", "train.min_steps=48"))
+    options = sets(*BRIEF, "train.shots=0", "train.min_steps=48", "train.rates.backbone=2e-2")
+    typed(example("extending.md", "sh", 1), *options)
     assert nrmse(Path("runs/default/MLP"))["task_1-3"] < 0.7 * nrmse(Path("runs/default/mean"))["task_1-3"]
     tokatrain("predict", "runs/default/MLP", min(archive.glob("*.zarr")), "--out", "out.nc")
     assert xr.open_dataset("out.nc")["equilibrium-psi"].notnull().all()
+    Path("my_models.py").write_text(Path("my_models.py").read_text().replace("GELU", "Tanh") + "\n")
+    again = invoke("tokatrain", *example("extending.md", "sh", 1).split()[1:], *options)
+    assert "network.code was" in again.output
     assert "unexpected keyword" in invoke("tokatrain", "run", "--models", "MLP", *sets("network.options.x=1")).output
 
 

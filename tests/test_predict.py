@@ -23,11 +23,11 @@ def scored_by_evaluation(cache, folder):
     with torch.no_grad():
         predictions = trained(run.model(folder), run.job.train.precision, CPU)(data, windows)
     signals = [run.layout.signals[name] for name in run.layout.task.outputs]
-    return data.store["shot"][data.shot[0]], data.store["cut"][windows], dict(zip(signals, predictions, strict=True))
+    return data.store["shot"][data.shot[0]], data.store["cut"][windows], list(zip(signals, predictions, strict=True))
 
 
 def assert_equal(predicted, expected):
-    for signal, values in expected.items():
+    for signal, values in expected:
         found = (predicted[signal.name].values.reshape(values.shape) - signal.mean) / signal.std
         assert found == pytest.approx(values.numpy(), abs=2e-3)
 

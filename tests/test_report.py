@@ -94,3 +94,11 @@ def test_runs_are_compared_only_on_the_same_shots_and_their_names_stay_text(tmp_
     assert cells(tmp_path / "report/differences.csv", "CNN - CNN (_1+1__x__)")["1-3"] == pytest.approx([-0.2])
     assert r"CNN (\_1+1\_\_x\_\_)" in (tmp_path / "report/table2.tex").read_text()
     assert "report them apart" in refusal("tokatrain", "report", tmp_path / "a", tmp_path / "c")
+
+
+def test_a_users_own_figure_is_not_replaced(tmp_path):
+    scored(tmp_path / "run/CNN", [0.3, 0.4])
+    (mine := tmp_path / "paper/figures/scores.png").parent.mkdir(parents=True)
+    mine.write_text("mine")
+    assert "is not a report's" in refusal("tokatrain", "report", tmp_path / "run", "--out", tmp_path / "paper")
+    assert mine.read_text() == "mine"

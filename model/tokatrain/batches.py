@@ -20,8 +20,8 @@ class Batch(TypedDict):
     inputs: dict[str, Tensor]
     actuators: dict[str, Tensor]
     targets: NotRequired[dict[str, Tensor]]
-    shot: NotRequired[Tensor]
-    cut: NotRequired[Tensor]
+    shot: Tensor
+    cut: Tensor
 
 
 def check_form(form: str) -> Form:
@@ -44,7 +44,9 @@ def shapes_of(layout: Layout, inputs: Form, targets: Form = "native") -> Shapes:
 
 def given(data: WindowSet, windows: Numbers, form: Form) -> Batch:
     """All that a model may see."""
-    batch, streams = Batch(inputs={}, actuators={}), data.layout.streams
+    rows, streams = data.index(windows).numpy(force=True), data.layout.streams
+    shot, cut = map(data.tensor, (data.store["shot"][data.shot[rows]], data.store["cut"][rows]))
+    batch = Batch(inputs={}, actuators={}, shot=shot, cut=cut)
     if form == "native":
         tensors = [data.values(role, name, windows) for role, name, _ in streams]
     else:

@@ -59,11 +59,11 @@ class WindowDataset(torch_data.Dataset[Batch]):
         windows = np.arange(*index.indices(len(self))) if isinstance(index, slice) else np.asarray(index)
         if not windows.ndim:
             return self.__getitems__([windows.item()])[0]
-        shot, cut = data.store["shot"][data.shot[windows]], data.store["cut"][windows]  # an IndexError if past the end
-        windows = np.flatnonzero(windows) if windows.dtype == bool else windows.astype(np.int64) % len(self)
+        if windows.dtype == bool or not ((-len(self) <= windows) & (windows < len(self))).all():
+            raise IndexError(f"give numbers of windows, below {len(self)}")
+        windows = windows.astype(np.int64) % len(self)
         batch = given(data, windows, self._forms[0])
         batch["targets"] = truth(data, windows, self._forms[1])
-        batch["shot"], batch["cut"] = torch.from_numpy(shot), torch.from_numpy(cut)
         return batch
 
     def __getitems__(self, indices: Sequence[int]) -> list[Batch]:
@@ -106,7 +106,7 @@ def score(
     cache: Folder,
     task: str,
     *,
-    inputs: Form = "native",
+    inputs: Form | None = None,
     split: Split = "test",
     device: str = "cpu",
     name: str = "mine",
@@ -116,7 +116,10 @@ def score(
 
     With `out`, it writes the files of `tokatrain evaluate`, in which a report finds it under that `name`.
     """
-    form, names = check_form(inputs), built_tasks(Path(cache), Manifest.load(Path(cache)), task)
+    form, names = (
+        check_form(inputs or str(getattr(predict, "form", "native"))),
+        built_tasks(Path(cache), Manifest.load(Path(cache)), task),
+    )
     if len(names) > 1 or name in REFERENCES:
         raise UserError(f"score one task at a time, under a name other than {', '.join(REFERENCES)}")
 

@@ -200,6 +200,7 @@ class Evaluator:
             model=label,
             view=self._view,
             dataset=source.dataset,
+            task=fingerprint(data.stored.task, [data.store.attributes["timelines"][n] for n in data.stored.targets]),
             store=data.store.path.relative_to(self.cache).as_posix(),
             protocol=data.layout.protocol.name,
             caveats=tuple(caveat for caveat, applies in caveats.items() if applies),

@@ -35,7 +35,7 @@ def _seconds(item: Item, cache: Path, device: torch.device, scoring: bool) -> fl
     layout = run.job.signals.of(WindowSet(cache, run.stores["train"], device).stored)
     data = WindowSet(cache, run.stores["train"], device, layout=layout, baseline=run.job.is_cnn)
     model = run.model_copy(update={"layout": layout}).new_model().to(device)
-    learner, rng = Learner(model, data, plan.phases[-1], plan, regular=not run.job.is_cnn), np.random.default_rng(0)
+    learner, rng = Learner(model, data, plan.phases[-1], plan), np.random.default_rng(0)
     objective = learner.objective
 
     batch = math.ceil(item.windows * plan.epochs / item.steps)

@@ -171,6 +171,7 @@ class Network(Record):
 
     kind: str = ""  # its entry point
     options: dict[str, Any] = {}
+    code: str = ""  # a fingerprint of its module, which the planner fills in
 
 
 class Job(Record):

@@ -29,7 +29,7 @@ def timelines(shot: AnyShot, layout: Layout) -> dict[str, Timeline]:
     given = [layout.signals[name] for name in layout.tokens]
     if isinstance(shot, xr.DataTree | xr.Dataset):
         nodes = shot.subtree if isinstance(shot, xr.DataTree) else [xr.DataTree(shot)]
-        tree = xarray_tree({node.path: node.to_dataset(inherit=False) for node in nodes}, array_paths(given))
+        tree = xarray_tree({node.path: node.to_dataset() for node in nodes}, array_paths(given))
         recordings = _read(Shot(replace(tree, zarr2=True), given), given)  # no format hints at the layout
     elif isinstance(shot, Mapping):
         for name in shot.keys() - layout.signals.keys() - stored_signals().keys():
@@ -85,7 +85,9 @@ def labelled(layout: Layout, cuts: Floats, predictions: Sequence[NDArray[np.floa
     coordinates: dict[str, Any] = {"cut": ("cut", cuts, {"units": "s"})}
     variables = {}
     for signal, own, values in zip(signals, axes, predictions, strict=True):
-        units = {"lead": "s", "frequency": "Hz"} | dict.fromkeys(signal.stored.grid, "m")
+        units = {"lead": "s", **dict.fromkeys(signal.stored.grid, "m")} | (
+            {"frequency": "Hz"} if signal.steps.frame else {}
+        )
         dims = []
         for dim, labels in own.items():
             shared = all(np.array_equal(labels, other.get(dim, labels)) for other in axes)
@@ -93,7 +95,8 @@ def labelled(layout: Layout, cuts: Floats, predictions: Sequence[NDArray[np.floa
                 "" if shared else f"_{1 / signal.dt:.6g}Hz".replace(".", "_") if dim == "lead" else f"_{signal.name}"
             )
             dims.append(dim + suffix)
-            coordinates[dims[-1]] = (dims[-1], labels, {"units": units[dim]} if dim in units else {})
+            if dim in units or signal.stored.channels:  # mere positions would pass for the user's own coordinate
+                coordinates[dims[-1]] = (dims[-1], labels, {"units": units[dim]} if dim in units else {})
             if dim == "lead":
                 coordinates[f"time{suffix}"] = (("cut", dims[0]), cuts[:, None] + labels, {"units": "s"})
         values *= signal.std

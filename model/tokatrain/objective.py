@@ -45,16 +45,16 @@ class Batches:
 
 
 class Objective:
-    """Recording CUDA graphs pays only if batches come in a few sizes, which `regular` promises."""
+    """Recording CUDA `graphs` pays only if batches come in a few sizes."""
 
-    def __init__(self, model: Model, data: WindowSet, plan: Training, *, training: bool, regular: bool = True) -> None:
+    def __init__(self, model: Model, data: WindowSet, plan: Training, *, training: bool, graphs: bool = True) -> None:
         self.model, self.data, self.plan = model, data, plan
         self.flat = Flat(model) if training else None
         self.splitter = Splitter.fitting(data, model, training=training)
         self.weights = np.array([plan.weight(name) for name in data.layout.task.outputs])
         self._autocast = autocast(data.device, plan.precision)
         on_gpu = data.device.type == "cuda" and data.resident and all(coder.gain for coder in data.coders)
-        self.replayed = Replayed(data.device) if on_gpu and regular and model.replayable else None
+        self.replayed = Replayed(data.device) if on_gpu and graphs and model.replayable else None
 
     def step(self, windows: Index, rng: np.random.Generator) -> Tensor:
         """Leave the model with the gradient of one batch, less what dropout takes. Every process draws the same."""

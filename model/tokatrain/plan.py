@@ -17,6 +17,7 @@ from tokatrain.checkpoint import CHECKPOINT, epochs_done
 from tokatrain.data import WindowSet
 from tokatrain.job import Job
 from tokatrain.objective import Batches
+from tokatrain.plugin import code_of
 from tokatrain.recipe import Recipe
 from tokatrain.recode import recoded
 from tokatrain.results import task_folder
@@ -90,6 +91,8 @@ class Planner:
 
     def _task(self, model: str, name: str, start: str | None, base: Item | None) -> Item:
         job = self.recipe.job(model, name)
+        if job.network:
+            job = job.model_copy(update={"network": job.network.model_copy(update={"code": code_of(job.network)})})
         if start is None:
             return self._item(model, name, job, None, None)
         folder, parent = (base.folder, base.run) if base and not start else _trained(Path(start))
@@ -150,6 +153,8 @@ class Planner:
 
     def _twin(self, item: Item, earlier: list[Item]) -> Path | None:
         """The same training under another model's name, or in another run under the same --out."""
+        if item.run.job.network:  # code that it imports may have changed
+            return None
         identity = item.run.identity
         for folder in sorted(self.folder.parent.glob(f"*/*/{item.folder.name}")):
             with suppress(UserError, OSError):  # another run's damage is not this one's business

@@ -2,6 +2,7 @@
 
 import inspect
 import math
+import sys
 from importlib.metadata import entry_points
 from typing import Any
 
@@ -10,6 +11,8 @@ from torch import Tensor
 
 from tokacore.errors import UserError, unknown
 from tokacore.layout import Layout
+from tokacore.records import fingerprint
+from tokacore.terminal import note
 from tokatrain.batches import Batch, Form, check_form, checked, given, shapes_of
 from tokatrain.data import WindowSet
 from tokatrain.job import Network
@@ -30,6 +33,10 @@ def form_of(network: Network) -> Form:
     return check_form(getattr(_class(network), "form", "native"))
 
 
+def code_of(network: Network) -> str:
+    return fingerprint(inspect.getsource(sys.modules[_class(network).__module__]))
+
+
 class Plugin(Model):
     replayable = False
 
@@ -37,6 +44,8 @@ class Plugin(Model):
         super().__init__(layout)
         self.form, make = form_of(network), _class(network)
         self.shapes = shapes_of(layout, self.form)
+        if network.code != code_of(network):
+            note(f"The code of {network.kind} has changed since it was trained.")
         try:
             inspect.signature(make).bind(self.shapes, **network.options)
         except TypeError as error:
@@ -51,8 +60,7 @@ class Plugin(Model):
         return batch
 
     def outputs(self, batch: Batch) -> list[Tensor]:
-        count = len(next(iter((batch["inputs"] | batch["actuators"]).values())))
-        return checked(self.backbone(batch), self.layout, count)
+        return checked(self.backbone(batch), self.layout, len(batch["cut"]))
 
     def activations(self, device: torch.device, *, training: bool) -> int:
         """A guess. If a GPU's memory runs out, the pieces are halved."""

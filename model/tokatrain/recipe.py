@@ -30,6 +30,7 @@ class Options(Record):
     tasks: str
     checkpoint_seconds: PositiveFloat
     tensorboard: bool
+    cuda_graphs: bool
 
 
 class Start(Record):

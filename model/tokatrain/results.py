@@ -91,6 +91,7 @@ class Origin(Record):
     plain: str = ""  # if its recipe replaced the cache's codecs, the identity of the same training without that
     view: str = ""  # a fingerprint of the split and the signals that `evaluate` was given
     dataset: str
+    task: str = ""  # a fingerprint of its definition and its targets
     store: str
     protocol: str
     caveats: tuple[str, ...]

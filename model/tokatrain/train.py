@@ -36,12 +36,12 @@ def schedule(step: int, steps: int, plan: Training) -> float:
 class Learner:
     """Updates the blocks that learn in one phase. The others are frozen."""
 
-    def __init__(self, model: Model, data: WindowSet, phase: Phase, plan: Training, *, regular: bool = True) -> None:
+    def __init__(self, model: Model, data: WindowSet, phase: Phase, plan: Training, *, graphs: bool = True) -> None:
         for name, block in model.named_children():
             block.requires_grad_(name in phase.rates)
         if not any(parameter.requires_grad for parameter in model.parameters()):
             raise UserError("nothing would learn: every block that this model has is frozen")
-        self.objective = Objective(model, data, plan, training=True, regular=regular)
+        self.objective = Objective(model, data, plan, training=True, graphs=graphs)
         assert self.objective.flat
         self._flat, self._clip = self.objective.flat, plan.clip
         groups = [
@@ -84,8 +84,9 @@ class Trainer:
 
     def _stage(self, stage: int, phase: Phase, monitor: Monitor) -> None:
         plan, state = self.job.train, self.state
-        learner = Learner(self.model, self.data, phase, plan, regular=not self.batches.by_shot)
-        held_out = Objective(self.model, self.validation, plan, training=False) if self.validation else None
+        graphs, validation = self.options.cuda_graphs, self.validation
+        learner = Learner(self.model, self.data, phase, plan, graphs=graphs and not self.batches.by_shot)
+        held_out = Objective(self.model, validation, plan, training=False, graphs=graphs) if validation else None
         state.begin(stage, learner.optimizer)
         while state.at.in_stage < phase.epochs and min(state.at.since_best, state.at.in_stage) < plan.patience:
             self._epoch(phase, learner, held_out, monitor)

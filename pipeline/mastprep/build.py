@@ -16,8 +16,10 @@ from mastprep.plan import Planner, StorePlan
 from mastprep.sizes import Codecs
 from mastprep.sources.base import Entry, FaultyShot, Want
 from tokacore.cache import Manifest
+from tokacore.chunks import duration
 from tokacore.errors import UserError
 from tokacore.store import is_complete
+from tokacore.terminal import note
 
 # Shots in a job, which holds their rows in memory. A test shot has several times as many.
 GROUP = {"train": 16, "val": 16, "test": 4}
@@ -39,6 +41,10 @@ class Build:
         self.cache, self.dataset, self.bytes_read = cache, dataset, 0
         self._codecs, self._planner = Codecs.of(dataset, cache, dataset.settings.codecs), Planner(dataset)
         self.requested = {name: self._planner.stores(self._codecs.layout(dataset.tasks[name])) for name in names}
+        chunking = dataset.settings.chunking
+        for task in (dataset.tasks[name] for name in names if name in dataset.definitions.tasks):
+            if (span := chunking.longest) < max(duration(task, role) for role, _ in task.given) - chunking.stride:
+                note(f"Task {task.name}: tokens cover only the last {span:g} s of a window; see --max-chunks.")
         self._needed = {s.path: s for plan in self.requested.values() for stores in plan.values() for s in stores}
         self.new = [store for path, store in self._needed.items() if not is_complete(cache / path)]
         self._wants: list[Want] = []

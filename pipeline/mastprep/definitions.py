@@ -44,6 +44,7 @@ class OwnSignal(Record):
     time_unit: Literal["s", "ms", "us"] | None = None
     dt: PositiveFloat | None = None
     units: str | None = None
+    bound: PositiveFloat | None = None
     dims: Annotated[tuple[str, ...], Field(max_length=2)] | None = None
     shape: tuple[PositiveInt, ...] | None = None
     channels: tuple[str, ...] | None = None
@@ -70,8 +71,6 @@ class OwnTask(Record):
     def _check_times(self) -> Self:
         if self.delta + self.output_length < -1e-9 or self.delta < -self.input_length:
             raise ValueError("the outputs must begin no earlier than the inputs, and end no earlier: raise `delta`")
-        if both := [name for name in self.actuators if name in self.outputs]:
-            raise ValueError(f"{both[0]} is an output and an actuator, whose future the model is given")
         return self
 
 
@@ -88,6 +87,10 @@ class Definitions(Record):
                 raise ValueError(f"{name!r} cannot name a task: use a lower-case word of your own, such as ip-ahead")
             if max(task.input_length + task.delta + task.output_length, task.train_stride) > self.seconds:
                 raise ValueError(f"task {name} spans over {self.seconds:g} s, the longest shot: are its times seconds?")
+            # A signal may have two names.
+            seen = {self._array(signal) for signal in task.actuators + task.inputs * (task.delta < 0)}
+            if name != PRETRAIN and (leaked := [signal for signal in task.outputs if self._array(signal) in seen]):
+                raise ValueError(f"task {name} is given {leaked[0]} at the times that it predicts it")
         if taken := [name for name in self.signals if self.on_mast and name in stored_signals()]:
             raise ValueError(f"MAST's catalogue has {taken[0]}: choose another name, or say which `machine` this is")
         return self
@@ -124,5 +127,7 @@ class Definitions(Record):
         """Those that tasks use. One without a table is <group>-<array>, or an array at the root."""
         used = {name for task in self.every_task.values() for _, name in task.columns}
         names = sorted(used - stored_signals().keys() if self.on_mast else used)
-        given = {name: self.signals.get(name, OwnSignal()) for name in names}
-        return {n: one.model_copy(update={"array": one.array or n.replace("-", "/", 1)}) for n, one in given.items()}
+        return {n: self.signals.get(n, OwnSignal()).model_copy(update={"array": self._array(n)}) for n in names}
+
+    def _array(self, name: str) -> str:
+        return self.signals.get(name, OwnSignal()).array or name.replace("-", "/", 1)

@@ -1,6 +1,7 @@
 """The arrays of one shot, whatever its file format."""
 
 import math
+import re
 from abc import ABC, abstractmethod
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import ExitStack, contextmanager
@@ -8,11 +9,15 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import IO, Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from tokacore.errors import UserError
 from tokacore.objects import Fetch, Wanted
 from tokacore.prepare import MAX_VALUES
+
+_PREFIXES = {"": 1.0, "m": 1e-3, "milli": 1e-3, "n": 1e-9, "nano": 1e-9} | dict.fromkeys(("u", "µ", "μ", "micro"), 1e-6)
+_TIME_UNIT = re.compile(rf"|\[?({'|'.join(_PREFIXES)})s(?:ec(?:ond)?s?)?\]?")
 
 
 @dataclass(frozen=True)
@@ -28,6 +33,16 @@ class Array(ABC):
 
     @abstractmethod
     def values(self, objects: Mapping[str, bytes]) -> NDArray[Any]: ...
+
+    def seconds(self, objects: Mapping[str, bytes], unit: str) -> NDArray[np.float64]:
+        """Its values as times, in that unit or else its own."""
+        times = self.values(objects).ravel()
+        if times.dtype.kind == "m":
+            return np.asarray(times / np.timedelta64(1, "s"))
+        unit = (unit or str(self.attributes.get("units", ""))).strip().lower()
+        if times.dtype.kind == "M" or not (match := _TIME_UNIT.fullmatch(unit)):
+            raise UserError(f"{self.path} is in {unit or 'dates'}, and not s, ms or us from the shot's start")
+        return np.asarray(np.asarray(times, float) * _PREFIXES[match[1] or ""])
 
     def check_size(self, shape: tuple[int, ...], itemsize: int) -> None:
         if math.prod(max(n, 1) for n in shape) * max(itemsize, 8) > 8 * MAX_VALUES or min(shape, default=0) < 0:

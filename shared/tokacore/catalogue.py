@@ -31,7 +31,9 @@ class Stored(Record):
     machine: str = MAST
     array: str = ""  # its path in a shot; without `dims`, it is read bare
     clock: str = ""  # the path of its times
-    time_unit: float = 1.0  # seconds
+    labels: str = ""  # the path of its channels' labels
+    time_unit: str = ""  # in place of each shot's own
+    same_units: bool = False  # a shot that states other `units` is refused
     longest: float = 20.0  # seconds from zero; MAST's shots last under one
 
 

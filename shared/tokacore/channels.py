@@ -1,16 +1,35 @@
 """Putting a signal's channels in the benchmark's order and units."""
 
+from typing import Any
+
 import numpy as np
+from numpy.typing import NDArray
 
 from tokacore.catalogue import Signal, level2
 from tokacore.errors import UserError, some
 from tokacore.prepare import Floats
 
 
+def labels_of(axis: NDArray[Any]) -> list[str]:
+    """Some are whole numbers, which may have been read as floats."""
+    return [label.strip().removesuffix(".0") for label in axis.astype(str).tolist()]
+
+
+def by_own_label(values: Floats, labels: list[str], signal: Signal) -> Floats:
+    """As `by_label` for a user's signal, whose labels are spelled alike in every shot."""
+    if not labels:
+        return values
+    rows = {label.lower(): row for row, label in enumerate(labels)}
+    places = np.array([rows.get(label.lower(), -1) for label in labels_of(np.array(signal.stored.channels))])
+    if len(rows) != len(values) or places.max() < 0:
+        raise UserError(f"its channels, {some(labels)}, are repeated or none of {some(signal.stored.channels)}")
+    return np.where(places[:, None] < 0, np.nan, values[places])
+
+
 def by_label(values: Floats, labels: list[str], signal: Signal, is_level2: bool) -> Floats:
     """(stored channel, T) to (channel, T), NaN for a missing one. `labels` is empty if the shot has none."""
     stored, other = signal.stored, level2(signal)
-    count, labels = len(stored.channels or other.channels), [label.strip() for label in labels]
+    count = len(stored.channels or other.channels)
     if labels and len(labels) != len(values):
         raise UserError(f"it has {len(values)} channels and {len(labels)} labels")
     places = {

@@ -22,14 +22,19 @@ class Chunking(Record):
 
     def count(self, task: Task, role: Role) -> int:
         """The chunks in one window."""
-        return min(math.floor((_duration(task, role) - self.length) / self.stride + 1e-9) + 1, self.max_chunks)
+        return min(math.floor((duration(task, role) - self.length) / self.stride + 1e-9) + 1, self.max_chunks)
+
+    @property
+    def longest(self) -> float:
+        """The seconds that a window's chunks can cover."""
+        return self.length + (self.max_chunks - 1) * self.stride
 
     def lattice(self, test: bool) -> float:
         """The seconds between the chunks that tasks share."""
         return math.gcd(round(1e6 * self.stride), round(1e6 * (TEST_STRIDE if test else TRAIN_GRID))) / 1e6
 
 
-def _duration(task: Task, role: Role) -> float:
+def duration(task: Task, role: Role) -> float:
     return task.input_length + (task.delta + task.output_length if role == "actuator" else 0.0)
 
 
@@ -42,7 +47,7 @@ def chunk_starts(
     if len(timeline.time) and not math.isclose(step, round(step)):
         # The stride is no whole number of samples (the STFT): end each chunk at the sample nearest its own time,
         # so that windows a stride apart still share chunks.
-        ends = windows.cuts + _duration(task, role) - task.input_length
+        ends = windows.cuts + duration(task, role) - task.input_length
         exact = (ends[:, None] - timeline.time[0]) / signal.dt
         back = np.rint(exact) - np.rint(exact - back)
     newest = windows.starts[role, signal.name] + length(task, role, signal) - signal.samples(chunking.length)

@@ -89,10 +89,9 @@ def _label(axes: Axes, title: str, x: str, y: str) -> None:
 
 
 def _moments(pair: Pair, count: int) -> NDArray[np.intp]:
-    """Samples spread over the time in which something was measured. Each is the furthest ahead in its window."""
+    """Samples spread over the time in which something was measured."""
     measured = np.flatnonzero(np.isfinite(pair.true).any(axis=(1, 2)))
-    last = measured[np.diff(pair.piece[measured], append=-1) != 0]
-    return np.unique(last[(np.arange(1, count + 1) * len(last)) // (count + 1)]) if len(last) else last
+    return np.unique(measured[np.arange(1, count + 1) * len(measured) // (count + 1)]) if len(measured) else measured
 
 
 def _traces(pair: Pair, axes: Axes) -> None:
@@ -128,12 +127,15 @@ def _metres(dim: str) -> str:
 
 def _contours(pair: Pair, axes: Axes) -> None:
     (up, z), (across, r) = pair.signal.axes.items()
-    title = pair.signal.name
+    title, turned = pair.signal.name, across.lower() in ("z", "height")
+    if turned:
+        (up, z), (across, r) = (across, r), (up, z)
+    true, other = (values.swapaxes(1, 2) if turned else values for values in (pair.true, pair.other))
     for at in _moments(pair, 1):
-        low, high = np.nanpercentile(pair.true[at], [5, 99])
+        low, high = np.nanpercentile(true[at], [5, 99])
         levels = np.unique(np.linspace(low, high, 9))
-        axes.contour(r, z, pair.true[at], levels, colors="C0", linestyles="solid", linewidths=3, alpha=0.35)
-        axes.contour(r, z, pair.other[at], levels, colors="C3", linestyles="solid", linewidths=0.9)
+        axes.contour(r, z, true[at], levels, colors="C0", linestyles="solid", linewidths=3, alpha=0.35)
+        axes.contour(r, z, other[at], levels, colors="C3", linestyles="solid", linewidths=0.9)
         title += f" at {pair.time[at]:.3f} s; contours from {levels[0]:.2g} to {levels[-1]:.2g} {pair.signal.units}"
     _label(axes, title, _metres(across), _metres(up))
     axes.set_aspect("equal")

@@ -74,7 +74,7 @@ def window_rows(layout: Layout, shot: Mapping[str, Timeline], test: bool, cuts: 
         shot[name].holds("any", starts, layout.tokens[name].shape[2])
         for (_, name), starts in zip(task.given, chunks, strict=True)
     ]
-    has_input = windows.has_input if test else np.hstack(valid).any(axis=1)
+    has_input = windows.has_input if test and cuts is None else np.hstack(valid).any(axis=1)
     kept = np.flatnonzero(has_input & windows.has_target)
     rows.tally.update(
         kept=len(kept),

@@ -30,7 +30,9 @@ class Pair:
 
     @classmethod
     def of(cls, signal: Signal, time: Floats, true: NDArray[Any], other: NDArray[Any]) -> Self:
-        """From (piece, T) times and standardised (piece, T, H, W) values."""
+        """From (piece, T) times and standardised (piece, T, H, W) values. A map keeps each piece's last."""
+        if signal.stored.grid or signal.steps.points or (signal.modality == "video" and not signal.steps.frame):
+            time, true, other = (values[:, -1:] for values in (time, true, other))  # drawn at a few moments only
         step = math.ceil(time.size / max(FEWEST_SAMPLES, MOST_VALUES // math.prod(signal.shape)))
         piece, sample = np.divmod(np.arange(0, time.size, max(1, step)), time.shape[1])
         true, other = (

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 
 from tokacore.arrays import Array, Tree, netcdf_tree
 from tokacore.catalogue import MAST, Signal, level2, protocols, signals
-from tokacore.channels import by_label, by_radius
+from tokacore.channels import by_label, by_own_label, by_radius, labels_of
 from tokacore.errors import UserError
 from tokacore.objects import MAX_BYTES, Wanted, from_folder, from_zip
 from tokacore.prepare import Floats, Recording
@@ -29,6 +29,13 @@ def paths_of(signal: Signal) -> set[str]:
     stored, other = signal.stored, level2(signal)
     if not stored.dims:
         return {signal.path}
+    if stored.array:
+        return {
+            signal.path,
+            stored.clock,
+            stored.labels,
+            signal.beside(signal.steps.rating) if signal.steps.rating else "",
+        } - {""}
     axis = stored.dims[0] if stored.channels or other.radii else other.axis
     others = {signal.beside(array) for array in (other.array, axis, signal.steps.rating) if array}
     return {signal.path, _clock(signal), *others}
@@ -79,7 +86,7 @@ class _Parts:
         self.dt, self.labelled = stored.dt, bool(stored.channels or borrowed)
         # v1's own radii are taken by position, as the benchmark takes them.
         self.radial = bool(other.radii) and (is_level2 or _channels(values, signal) != stored.shape[0])
-        self.axis = arrays.get(signal.beside(self.dims[0])) if self.labelled or self.radial else None
+        self.axis = arrays.get(stored.labels or signal.beside(self.dims[0])) if self.labelled or self.radial else None
 
     def __iter__(self) -> Iterator[Array]:
         return filter(None, (self.values, self.clock, self.rating, self.axis))
@@ -92,7 +99,7 @@ class Shot:
         self._tree, self.synthetic = tree, bool(tree.attributes.get("synthetic"))
         self.is_level2 = _on_mast(wanted) and _is_level2(tree)
         self.bare: dict[str, Array] = {}  # of signals that have no `dims` yet
-        self._times: dict[str, Floats] = {}
+        self._times: dict[tuple[str, str], Floats] = {}
         self._parts: dict[str, _Parts] = {}
         for signal in wanted:
             other = tree.arrays.get(signal.beside(level2(signal).array)) if self.is_level2 else None
@@ -136,14 +143,18 @@ class Shot:
         """The signal with time last and channels in the catalogue's order, or None if the shot lacks it."""
         if not (parts := self._parts.get(signal.name)):
             return None
-        if parts.clock.path not in self._times:
-            self._times[parts.clock.path] = np.asarray(parts.clock.values(self.objects), float).ravel()
-        time = self._times[parts.clock.path] * signal.stored.time_unit
+        stored, units = signal.stored, parts.values.attributes.get("units")
+        if stored.same_units and units and units != stored.units:
+            raise UserError(f"it is in {units}, and other shots in {stored.units}: if they are the same, give `units`")
+        if (clock := (parts.clock.path, stored.time_unit if stored.array else "s")) not in self._times:
+            self._times[clock] = parts.clock.seconds(self.objects, clock[1])
+        time = self._times[clock]
         values = self._by_name(parts.values, parts.dims, len(time))
         axis: NDArray[Any] = parts.axis.values(self.objects).ravel() if parts.axis else np.empty(0)
-        if parts.labelled:
-            labels = [label.removesuffix(".0") for label in axis.astype(str).tolist()]  # level2 has numbers among them
-            values = by_label(values, labels, signal, self.is_level2).reshape(*signal.stored.shape, len(time))
+        if parts.labelled and stored.array:
+            values = by_own_label(values, labels_of(axis), signal)
+        elif parts.labelled:
+            values = by_label(values, labels_of(axis), signal, self.is_level2).reshape(*signal.stored.shape, len(time))
         elif parts.radial:
             values = by_radius(values, np.asarray(axis, float), signal)
         check_shape(signal, values)

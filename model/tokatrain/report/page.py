@@ -34,8 +34,7 @@ class Picture:
 
 def write_page(sheet: Sheet, out: Path, *, pdf: bool) -> Path:
     clear_page(out)
-    if (out / PAGE).exists():
-        raise UserError(f"{out / PAGE} is not a report's: move it, or pass another --out")
+    _unused(out / PAGE)
     footer, written, pictures = verdict(sheet.origins), list[str](), dict[str, list[Picture]]()
     names = in_order(name for column in sheet.columns.values() for name in column.results)
     sections = {"Overview": _overview(sheet, footer)} | {f"Task {name}": _task(sheet, name, footer) for name in names}
@@ -47,7 +46,7 @@ def write_page(sheet: Sheet, out: Path, *, pdf: bool) -> Path:
                 if not figure:
                     continue
                 for kind in ("png", "pdf")[: 1 + pdf]:
-                    written.append(f"{stem}.{kind}")
+                    written.append(_unused(out / FIGURES / f"{stem}.{kind}").name)
                     write_text(out / FIGURES / ".written", "\n".join(written))
                     with atomic(out / FIGURES / written[-1]) as scratch:
                         figure.savefig(scratch, format=kind, dpi=110)
@@ -60,6 +59,12 @@ def write_page(sheet: Sheet, out: Path, *, pdf: bool) -> Path:
     )
     write_text(out / PAGE, page)
     return out / PAGE
+
+
+def _unused(path: Path) -> Path:
+    if path.exists():
+        raise UserError(f"{path} is not a report's: move it, or pass another --out")
+    return path
 
 
 def _overview(sheet: Sheet, footer: str) -> Iterator[Drawn]:

@@ -94,6 +94,7 @@ class Sheet:
         if len(datasets) > 1:
             first, second, *_ = datasets.values()
             raise UserError(f"{first} and {second} were scored on other shots, splits or protocols: report them apart")
+        found = _like_for_like(found, drop=dataset is not None)
         columns: dict[str, Column] = {}
         for at, column in sorted(found, key=lambda pair: pair[1].name in REFERENCES):
             label = column.name
@@ -156,6 +157,19 @@ class Sheet:
     @staticmethod
     def _signals(result: Result, line: Line) -> list[str]:
         return [line.signal] if line.signal else list(result.signals)
+
+
+def _like_for_like(found: list[tuple[Path, Column]], *, drop: bool) -> list[tuple[Path, Column]]:
+    """Users' tasks can be edited. `run` scores the references afresh, so it drops scores that differ from theirs."""
+    first: dict[tuple[str, str], tuple[Path, str]] = {}
+    for at, column in sorted(found, key=lambda pair: pair[1].name != "mean"):
+        for name, result in list(column.results.items()):
+            other, task = first.setdefault((name, Path(result.origin.store).parent.name), (at, result.origin.task))
+            if task != result.origin.task and not drop:
+                raise UserError(f"task {name} or its data changed between {at} and {other}: report them apart")
+            if task != result.origin.task:
+                del column.results[name]
+    return [(at, column) for at, column in found if column.results]
 
 
 def _model_folders(folder: Path) -> list[Path]:
