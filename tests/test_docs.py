@@ -84,10 +84,11 @@ def test_the_dataset_and_the_score(cache, tmp_path, monkeypatch):
 
 
 def test_another_packages_model_trains_scores_and_predicts(archive, cache, tmp_path, monkeypatch):
+    assert "is its package installed" in invoke("tokatrain", *example("extending.md", "sh", 1).split()[1:]).output
     install("extending.md", "my_models", 1, 1, tmp_path, monkeypatch)
     monkeypatch.chdir(tmp_path)
     Path("cache").symlink_to(cache)
-    options = sets(*BRIEF, "train.shots=0", "train.min_steps=48", "train.rates.backbone=2e-2")
+    options = sets(*BRIEF, "train.shots=0", "train.min_steps=48")
     typed(example("extending.md", "sh", 1), *options)
     assert nrmse(Path("runs/default/MLP"))["task_1-3"] < 0.7 * nrmse(Path("runs/default/mean"))["task_1-3"]
     tokatrain("predict", "runs/default/MLP", min(archive.glob("*.zarr")), "--out", "out.nc")

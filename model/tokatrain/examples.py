@@ -17,15 +17,15 @@ from tokatrain.results import Scores
 def examples(
     data: WindowSet, predict: Predictor, splitter: Splitter, windows: Index, scores: Scores
 ) -> dict[str, dict[str, Pair]]:
-    """By a title for each shot, and by signal. The windows are laid end to end, so that each time is predicted once."""
+    """By a title for each shot, and by signal. The windows are laid end to end."""
     ids, _, stats = scores.by_shot()
     nrmse, task, found = stats[..., 0].mean(axis=1), data.layout.task, {}
     order = np.argsort(nrmse, kind="stable")
     ranks = {order[len(order) // 2]: "Median", order[-1]: "Worst", order[0]: "Best" if len(ids) > 1 else "Only"}
     for row in sorted(ranks, key=nrmse.__getitem__):
         chosen, free = [], -math.inf
-        for window in windows[scores.shot_id == ids[row]]:
-            if (cut := data.store["cut"][window]) > free:
+        for window in (own := windows[scores.shot_id == ids[row]]):
+            if (cut := data.store["cut"][window]) > free or window == own[-1]:  # the end is often the hard part
                 chosen.append(window)
                 free = cut + task.output_length - TEST_STRIDE / 2
         some, pairs = np.array(chosen), {}

@@ -75,6 +75,10 @@ class Recipe:
             for table in general + [table for names, table in layer["tasks"].items() if task in select(names, known)]:
                 values = _layered(merged(values, dict.fromkeys(REGIMES, table.get("train", {}))), table)
         of = Settings.parse(values, f"{self.origin}, for {model}", self.manifest.signals)
+        if of.network.options and not of.network.kind:
+            raise UserError(
+                f"{self.origin}: {model} has network.options and no network.kind: is its package installed?"
+            )
         return of.model_copy(update={"regime": "scratch"}) if of.network.kind else of
 
     def job(self, model: str, task: str) -> Job:
@@ -100,7 +104,7 @@ def load_recipe(
     if not path.is_file():
         raise UserError(f"--recipe {choice} is no file, and not one of {', '.join(shipped)}")
     origin = f"recipe {choice}" + (" with --set" if overrides else "")
-    layers = [read_toml(shipped["default"]), read_toml(path), {}]
+    layers = [read_toml(shipped["default"]), {} if choice == "default" else read_toml(path), {}]
     offered = filter(_can_name_a_model, entry_points(group=NETWORKS).names - layers[0]["models"].keys())
     layers[0]["models"] |= {kind: {"network": {"kind": kind}} for kind in sorted(offered)}
     run: Table = {}

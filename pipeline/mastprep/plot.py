@@ -52,6 +52,6 @@ def _pair(timelines: Store, shot: int, signal: Signal, codec: Codec) -> Pair | N
     values = timelines["values"][slice(*timelines.offsets("values")[row : row + 2])].astype(np.float32)
     starts = np.arange(0, max(1, len(values) - count + 1), count)
     true = slices(values.transpose(1, 2, 0), starts, count)
-    other = np.where(np.isnan(true), np.nan, codec.decode(codec.encode(np.nan_to_num(true))))
+    other = codec.decode(codec.encode(np.nan_to_num(true)))
     time = timelines["first_time"][row] + signal.dt * (starts[:, None] + np.arange(count))
     return Pair.of(signal, time, true.transpose(0, 3, 1, 2), other.transpose(0, 3, 1, 2))

@@ -45,10 +45,10 @@ def comparison(columns: Mapping[str, Mapping[str, Pair]], other: str, footer: st
     if len(panels) > 1:
         rows = [list(row) for row in zip(*panels, strict=True)]
     else:
-        alike = sorted(panels[0], key=lambda panel: panel[0])
-        rows = [alike[first : first + 3] for first in range(0, len(alike), 3)]
+        kinds = ([panel for panel in panels[0] if panel[0] == height] for height in (SHORT, TALL))
+        rows = [alike[first : first + 3] for alike in kinds for first in range(0, len(alike), 3)]
     heights = [max(height for height, _ in row) for row in rows]
-    width, height = COLUMN * max(2, len(rows[0])), sum(heights) + 1.0
+    width, height = COLUMN * max(2, *map(len, rows)), sum(heights) + 1.0
     figure, top = Figure(figsize=(width, height)), height - 0.7
     for row, room in zip(rows, heights, strict=True):
         top -= room
@@ -59,7 +59,7 @@ def comparison(columns: Mapping[str, Mapping[str, Pair]], other: str, footer: st
         at = (COLUMN * column + 0.75) / width, 1 - 0.58 / height
         figure.text(*at, plain(title), fontsize=11, fontweight="bold")
     handles = [Line2D([], [], color="black", **style) for style in (TRUE, OTHER)]
-    figure.legend(handles, ["measured", plain(other)], loc="upper center", ncols=2, fontsize=10)
+    figure.legend(handles, ["true", plain(other)], loc="upper center", ncols=2, fontsize=10)
     figure.text(0.5, 0.1 / height, plain(footer), ha="center", fontsize=8)
     return figure
 
@@ -75,7 +75,7 @@ def _panels(pairs: Mapping[str, Pair], other: str) -> Iterator[Panel]:
         if len(signal.stored.grid) == 2:
             yield TALL, partial(_contours, pair)
         elif signal.modality == "video":
-            yield SHORT, partial(_image, pair, pair.true, "measured")
+            yield SHORT, partial(_image, pair, pair.true, "true")
             yield SHORT, partial(_image, pair, pair.other, other)
         else:
             yield SHORT, partial(_profiles if signal.stored.grid else _traces, pair)
@@ -84,30 +84,34 @@ def _panels(pairs: Mapping[str, Pair], other: str) -> Iterator[Panel]:
 def _label(axes: Axes, title: str, x: str, y: str) -> None:
     axes.set_title(plain(textwrap.fill(title, 48)))
     axes.set_xlabel(plain(x))
-    axes.set_ylabel(plain(y))
+    axes.set_ylabel(plain(y.replace(" ** ", "^")))
     axes.locator_params(nbins=5)
 
 
 def _moments(pair: Pair, count: int) -> NDArray[np.intp]:
     """Samples spread over the time in which something was measured."""
-    measured = np.flatnonzero(np.isfinite(pair.true).any(axis=(1, 2)))
-    return np.unique(measured[np.arange(1, count + 1) * len(measured) // (count + 1)]) if len(measured) else measured
+    return _spread(np.isfinite(pair.true).any(axis=(1, 2)), count)
+
+
+def _spread(flags: NDArray[Any], count: int) -> NDArray[np.intp]:
+    found = np.flatnonzero(flags)
+    return np.unique(found[np.arange(1, count + 1) * len(found) // (count + 1)]) if len(found) else found
 
 
 def _traces(pair: Pair, axes: Axes) -> None:
-    """The channels that vary most."""
+    """A few channels, spread over those that were measured."""
     signal, true, other = pair.signal, pair.true[..., 0], pair.other[..., 0]
-    spread = np.ma.masked_invalid(true).std(axis=0).filled(-1)
-    channels = np.sort(np.argsort(-spread, kind="stable")[:SHOWN])
+    channels = _spread(np.isfinite(true).any(axis=0), SHOWN)
     long = len(pair.time) > 8 * len(np.unique(pair.piece))  # short windows read better as one line
-    breaks = np.flatnonzero(np.diff(pair.piece)) + 1 if long else np.empty(0, int)
+    back = np.diff(pair.time) <= 0  # the last window may overlap the one before it
+    breaks = np.flatnonzero(back | (np.diff(pair.piece) != 0) & long) + 1
     lines = []
     for number, channel in enumerate(channels):
-        axes.plot(pair.time, true[:, channel], color=f"C{number}", **TRUE)
-        broken = (np.insert(values, breaks, np.nan) for values in (pair.time, other[:, channel]))
-        lines += axes.plot(*broken, color=f"C{number}", **OTHER)
+        time, *both = (np.insert(x, breaks, np.nan) for x in (pair.time, true[:, channel], other[:, channel]))
+        axes.plot(time, both[0], color=f"C{number}", **TRUE)
+        lines += axes.plot(time, both[1], color=f"C{number}", **OTHER)
     _label(axes, signal.name, "time (s)", signal.units)
-    if signal.axes:
+    if signal.axes and lines:
         axes.legend(lines, [plain(str(label)) for label in next(iter(signal.axes.values()))[channels]], loc="best")
 
 
@@ -118,7 +122,7 @@ def _profiles(pair: Pair, axes: Axes) -> None:
         axes.plot(positions, pair.other[at, :, 0], color=f"C{number}", label=f"{pair.time[at]:.3f} s", **OTHER)
     _label(axes, pair.signal.name, _metres(dim), pair.signal.units)
     if axes.lines:
-        axes.legend(loc="upper right")
+        axes.legend(loc="best")
 
 
 def _metres(dim: str) -> str:

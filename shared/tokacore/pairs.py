@@ -26,7 +26,7 @@ class Pair:
     time: Floats  # (sample,) seconds
     piece: NDArray[np.int64]  # (sample,) the window or chunk of each; a line is broken between them
     true: NDArray[np.float32]  # (sample, H, W) in physical units, NaN where unmeasured
-    other: NDArray[np.float32]
+    other: NDArray[np.float32]  # the same
 
     @classmethod
     def of(cls, signal: Signal, time: Floats, true: NDArray[Any], other: NDArray[Any]) -> Self:
@@ -38,7 +38,7 @@ class Pair:
         true, other = (
             (values[piece, sample] * signal.std + signal.mean).astype(np.float32) for values in (true, other)
         )
-        return cls(signal, time[piece, sample], piece, true, other)
+        return cls(signal, time[piece, sample], piece, true, np.where(np.isnan(true), np.nan, other))
 
 
 def save_pairs(path: Path, shots: dict[str, dict[str, Pair]]) -> None:

@@ -44,7 +44,8 @@ def _legend(figure: Figure) -> Figure:
     entries = {
         name: handle for axes in figure.axes for handle, name in zip(*axes.get_legend_handles_labels(), strict=True)
     }
-    figure.legend(entries.values(), entries, loc="upper center", ncols=min(9, max(1, len(entries))), fontsize=9)
+    entries = dict(sorted(entries.items(), key=lambda entry: entry[0].endswith("published")))
+    figure.legend(entries.values(), entries, loc="upper center", ncols=min(6, max(1, len(entries))), fontsize=8.5)
     return figure
 
 
