@@ -103,7 +103,7 @@ def training(folder: Path) -> list[list[object]]:
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("shots", type=int, nargs="*", default=[20, 200], help="`train` gets the first, Python the last")
+    parser.add_argument("shots", type=int, nargs="*", default=[10, 100], help="`train` gets the first, Python the last")
     sizes = parser.parse_args().shots
     with tempfile.TemporaryDirectory() as scratch:
         folders = [Path(tempfile.mkdtemp(dir=scratch)) for _ in sizes]

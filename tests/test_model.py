@@ -286,3 +286,16 @@ def test_the_rate_warms_up_then_falls_as_a_cosine():
     rates = [schedule(step, 100, plan(warmup=0.04)) for step in (0, 3, 4, 52, 100)]
     assert rates == pytest.approx([0.25, 1, 1, 0.5, 0])
     assert {schedule(step, 100, plan(warmup=0.0, schedule="constant")) for step in (0, 50, 99)} == {1}
+
+
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-12), (torch.bfloat16, 0.06)])
+def test_attention_with_dropout_has_the_gradient_of_the_plain_formula(dtype, tolerance):
+    torch.manual_seed(0)
+    q, k, v = leaves = [torch.randn(2, 3, 17, 8, dtype=dtype, requires_grad=True) for _ in range(3)]
+    bias, weight = torch.where(torch.rand(2, 1, 1, 17) < 0.8, 0, -torch.inf).to(dtype), torch.randn(8, dtype=dtype)
+    found = []
+    for mix in (attend, lambda q, k, v, bias, p: dropout((q @ k.mT / 8**0.5 + bias).softmax(dim=-1), p) @ v):
+        torch.manual_seed(1)
+        mixed = mix(q, k, v, bias, 0.3)
+        found.append([mixed, *torch.autograd.grad((mixed * weight).sum(), leaves)])
+    torch.testing.assert_close(*found, atol=tolerance, rtol=tolerance)

@@ -67,6 +67,7 @@ def random_recordings(rng, layout, aligned):
 def stored(folder, layout, shots, test):
     """Prepare, encode and store some shots' recordings, and open them as training does."""
     shots = [{name: prepare(signal, shot[name]) for name, signal in layout.signals.items()} for shot in shots]
+    folder.mkdir(exist_ok=True)
 
     def write(path, rows, **attributes):
         tables = {table: np.concatenate([shot.tables[table] for shot in rows]) for table in rows[0].tables}
@@ -185,7 +186,7 @@ def test_training_targets_are_coefficients_when_whole_and_samples_otherwise(tmp_
             index = first + np.arange(codec.shape[2])
             values = np.where((index >= 0) & (index < len(line.time)), line.values.take(index, -1, mode="clip"), np.nan)
             whole, absent = not np.isnan(values).any(), np.isnan(values).all()
-            assert (len(target.whole), len(target.partial)) == (whole, not whole and not absent)
+            assert (target.whole.item(), target.partial is not None) == (whole, not whole and not absent)
             kinds.add((whole, absent))
             if whole:
                 assert_half_close(target.coefficients[0].numpy(), reference.encode(values, codec))

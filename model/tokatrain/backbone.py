@@ -5,6 +5,7 @@ Parameters have the names and shapes of `torch.nn.TransformerEncoder`'s, so eith
 
 import math
 from contextlib import nullcontext
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -38,11 +39,34 @@ def feed_forward(first: nn.Linear, second: nn.Linear, x: Tensor, p: float) -> Te
     return F.linear(hidden.relu_(), second.weight * (1 / (1 - p)), second.bias)
 
 
+class _Mixed(torch.autograd.Function):
+    """Softmax, dropout without its rescaling, and the product with the values, with no copy of the (L, L) weights."""
+
+    @staticmethod
+    def forward(ctx: Any, scores: Tensor, v: Tensor, victims: Tensor) -> Tensor:
+        shares = scores.softmax(dim=-1).to(v.dtype)
+        lost = shares.view(-1).index_select(0, victims)
+        mixed = shares.view(-1).index_fill_(0, victims, 0).view_as(shares) @ v
+        ctx.save_for_backward(shares, v, victims, lost, mixed)
+        return mixed
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
+        shares, v, victims, lost, mixed = ctx.saved_tensors
+        average = (gradient * mixed).sum(dim=-1, keepdim=True)
+        of_scores = (gradient @ v.mT).sub_(average).mul_(shares)
+        # A dropped weight still takes its part of the softmax's sum.
+        rows = victims // shares.shape[-1]
+        of_scores.view(-1).index_copy_(0, victims, -lost * average.view(-1).index_select(0, rows))
+        return of_scores, shares.mT @ gradient, None
+
+
 def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
     if q.is_cpu and (p or (q.dtype == torch.bfloat16 and (q.requires_grad or q.shape[2] < 64))):
         # The CPU's fused kernel has no dropout, and in bfloat16 it is slower than this backwards and on short windows.
         scores = ((q * q.shape[-1] ** -0.5) @ k.mT).add_(bias)
-        return dropout(scores.softmax(dim=-1), p) @ v
+        mixed: Tensor = _Mixed.apply(scores, v * (1 / (1 - p)), _victims(scores, p)) if p else scores.softmax(-1) @ v
+        return mixed
     with nullcontext() if q.is_cpu else sdpa_kernel(_KERNELS):
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)
 

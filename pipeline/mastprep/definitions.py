@@ -31,6 +31,10 @@ def _check_path(path: str) -> str:
     return path.strip("/")
 
 
+def _spelled(machine: str) -> str:
+    return MAST if machine.strip().upper() == MAST else machine
+
+
 Name = Annotated[str, AfterValidator(_check_name)]
 Inside = Annotated[str, AfterValidator(_check_path)]
 Stride = Annotated[float, Field(ge=1e-4)]
@@ -75,7 +79,7 @@ class OwnTask(Record):
 
 
 class Definitions(Record):
-    machine: Annotated[str, Field(min_length=1)] = MAST
+    machine: Annotated[str, Field(min_length=1), AfterValidator(_spelled)] = MAST
     longest: Annotated[float, Field(gt=0, le=3600)] | None = None
     signals: dict[Name, OwnSignal] = {}
     tasks: dict[str, OwnTask] = {}
