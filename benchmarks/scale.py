@@ -65,7 +65,7 @@ def measure(folder: Path, options: str) -> dict[str, float]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("sizes", nargs="*", default=["50", "500", "small"], help="counts of shots, or `small`")
-    parser.add_argument("--folder", type=Path, help="work here, and keep it; it takes 25 GB")
+    parser.add_argument("--folder", type=Path, help="work here, and keep it; it takes 30 GB")
     arguments, columns = parser.parse_args(), {}
     with tempfile.TemporaryDirectory() as scratch:
         root = arguments.folder or Path(scratch)

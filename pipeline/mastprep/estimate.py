@@ -81,22 +81,25 @@ def estimate(
     finally:
         pool.shutdown(wait=False)
 
-    def seconds(store: StorePlan) -> float:
-        """In an average shot. The median over signals sets aside any that are stored at another rate."""
+    def size(store: StorePlan) -> float:
+        """Of an average shot. The median over signals sets aside any that are stored at another rate."""
         shots = [
-            statistics.median(lasts.values()) if lasts.keys() & set(store.signals) else 0
+            statistics.median(lasts.values())
+            * (store.rate - sum(r for n, r in store.outputs.items() if n not in lasts))
+            if lasts.keys() & set(store.signals)
+            else 0
             for names, lasts in surveys
             if names.intersection(store.signals)
         ]
         return statistics.fmean(shots or [0])
 
-    sizes = [(store.rate * seconds(store), pending, count) for store, pending, count in stores]
+    sizes = [(size(store), pending, count) for store, pending, count in stores]
     return Estimate(
         len(wants),
         round(requests),
         download,
-        sum(size * pending for size, pending, _ in sizes),
-        sum(size * count for size, _, count in sizes),
+        sum(each * pending for each, pending, _ in sizes),
+        sum(each * count for each, _, count in sizes),
         shutil.disk_usage(cache).free,
         min(failures, key=str) if failures and not surveys else None,
     )

@@ -1,7 +1,7 @@
 """The stores that a task needs. Each is named by a fingerprint of all that determines its bytes."""
 
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +26,7 @@ class StorePlan:
     rows: Callable[[Mapping[str, Timeline]], Rows]  # of one shot
     attributes: dict[str, Any]
     rate: float  # about how many bytes a second of shot takes
+    outputs: dict[str, float] = field(default_factory=dict)  # the part of that which a shot without each saves
 
 
 def _of_signal(name: str, rows: Callable[[Timeline], Rows], shot: Mapping[str, Timeline]) -> Rows:
@@ -97,10 +98,10 @@ class Planner:
                 sampling=protocol.sampling,
                 chunk=[chunking.length, chunking.stride],
             )
-        window = 4 * (layout.slot_count + len(task.columns) + len(task.outputs) + 3)
-        window += 0 if test else sum(2 * codec.size for codec in layout.targets.values())
-        rate = window / (TEST_STRIDE if test else task.train_stride)
+        stride = TEST_STRIDE if test else task.train_stride
+        outputs = {name: 0 if test else 2 * codec.size / stride for name, codec in layout.targets.items()}
+        rate = 4 * (layout.slot_count + len(task.columns) + len(task.outputs) + 3) / stride + sum(outputs.values())
         windows = plan("windows", task.name, partial(window_rows, layout, test=test), rate, layout=layout)
         for kind, stores in (("timelines", timelines), ("tokens", tokens)):
             windows.attributes[kind] = {name: store.path for name, store in stores.items()}
-        return [*timelines.values(), *tokens.values(), windows]
+        return [*timelines.values(), *tokens.values(), replace(windows, outputs=outputs)]
