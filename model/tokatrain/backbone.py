@@ -65,7 +65,9 @@ def attend(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, p: float) -> Tensor:
     if q.is_cpu and (p or (q.dtype == torch.bfloat16 and (q.requires_grad or q.shape[2] < 64))):
         # The CPU's fused kernel has no dropout, and in bfloat16 it is slower than this backwards and on short windows.
         scores = ((q * q.shape[-1] ** -0.5) @ k.mT).add_(bias)
-        mixed: Tensor = _Mixed.apply(scores, v * (1 / (1 - p)), _victims(scores, p)) if p else scores.softmax(-1) @ v
+        if not p:
+            return torch.matmul(scores.softmax(dim=-1), v)
+        mixed: Tensor = _Mixed.apply(scores, v * (1 / (1 - p)), _victims(scores, p))  # type: ignore[no-untyped-call]
         return mixed
     with nullcontext() if q.is_cpu else sdpa_kernel(_KERNELS):
         return F.scaled_dot_product_attention(q, k, v, bias.to(q.dtype), p)

@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.colors import LogNorm, Normalize
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from numpy.typing import NDArray
+from numpy.typing import ArrayLike, NDArray
 
 from tokacore.pairs import Pair
 
@@ -93,7 +93,7 @@ def _moments(pair: Pair, count: int) -> NDArray[np.intp]:
     return _spread(np.isfinite(pair.true).any(axis=(1, 2)), count)
 
 
-def _spread(flags: NDArray[Any], count: int) -> NDArray[np.intp]:
+def _spread(flags: ArrayLike, count: int) -> NDArray[np.intp]:
     found = np.flatnonzero(flags)
     return np.unique(found[np.arange(1, count + 1) * len(found) // (count + 1)]) if len(found) else found
 
