@@ -27,7 +27,10 @@ T = TypeVar("T")
 WORKER_BYTES = 2 << 30
 MOST_WORKERS = 32  # by default; a login node's cores are not all ours
 QUEUE = 256  # jobs handed to the scheduler at once, which holds each in memory
-_CONFIG = {"distributed.worker.profile.enabled": False}
+_CONFIG = {
+    "distributed.worker.profile.enabled": False,
+    "distributed.admin.low-level-log-length": 0,  # or the scheduler keeps each worker's last 1,000 jobs
+}
 
 
 class Cluster(ExitStack):
