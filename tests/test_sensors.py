@@ -93,3 +93,9 @@ def test_the_horizon_and_the_examples_agree_with_the_scores(run, cache):
     assert np.diff(pair.time[:-100]) == pytest.approx(2.5e-4)
     error = np.sqrt(np.nanmean((pair.other - pair.true) ** 2)) / pair.signal.std
     assert error == pytest.approx(result.signals["summary-ip"].by_shot["NRMSE"][best], rel=0.3)
+
+
+def test_a_renamed_task_folder_is_not_taken_for_its_neighbour(run, cache, tmp_path):
+    for name in ("task_1-3", "backup"):
+        shutil.copytree(run / "CNN/task_1-3", tmp_path / name)
+    assert "must be named task_1-3" in refusal("tokatrain", "sweep", "--model", tmp_path / "backup", "--cache", cache)

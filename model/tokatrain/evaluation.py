@@ -87,6 +87,8 @@ def scorable(cache: Path, model: Path, wanted: str | None, split: Split) -> tupl
             f"--model {root} is no finished model: pass {', '.join(REFERENCES)}, or a folder like runs/default/CNN"
         )
     names = _scored(wanted or "all", runs) or _scored(PRETRAIN, runs)
+    if (model / "run.json").exists() and model.resolve() != task_folder(root, next(iter(runs))):
+        raise UserError(f"{model} must be named task_{next(iter(runs))} to be scored, in a folder of its own")
     for name in names:
         if name not in runs:
             raise UserError(f"{root} has no model for task {name}: train it with `tokatrain run --tasks {name}`")
