@@ -30,12 +30,12 @@ def plot_shot(cache: Path, shot: int, wanted: str, out: Path) -> None:
         raise UserError(f"those tasks' stores have no shot {shot}: choose from {some(held)}")
     layouts = [(store, Layout.parse(store.attributes["layout"], store.path)) for store in holding]
     uses = [(store, layout, layout.targets) for store, layout in layouts if layout.task.scored]
-    uses += [(store, layout, layout.tokens | layout.targets) for store, layout in layouts]
+    uses += [(store, layout, layout.targets | layout.tokens) for store, layout in layouts]
     pairs: dict[str, Pair | None] = {}
     for store, layout, codecs in uses:
         for name in codecs.keys() - pairs.keys():
-            codec = layout.tokens.get(name, codecs[name]) if codecs is not layout.targets else codecs[name]
-            pairs[name] = _pair(Store(cache / store.attributes["timelines"][name]), shot, layout.signals[name], codec)
+            timelines = Store(cache / store.attributes["timelines"][name])
+            pairs[name] = _pair(timelines, shot, layout.signals[name], codecs[name])
     if not (present := {name: pair for name, pair in sorted(pairs.items()) if pair}):
         raise UserError(f"shot {shot} has none of the signals of those tasks")
     absent = sorted(pairs.keys() - present.keys())

@@ -14,7 +14,7 @@ from tokacore.drawing import plain
 from tokacore.tasks import PRETRAIN, in_order
 from tokatrain.report.sensors import Sensors
 from tokatrain.report.sheet import Estimate, Line, Sheet
-from tokatrain.results import REFERENCES, Result
+from tokatrain.results import REFERENCES
 
 WIDTH = 12.6  # inches
 MOST_BARS = 40
@@ -26,10 +26,6 @@ def style(sheet: Sheet, of: str, **changes: object) -> dict[str, Any]:
     trained = [other for other, column in sheet.columns.items() if column.name not in REFERENCES]
     colour, marker, dashes = _REFERENCES.get(sheet.columns[of].name) or (f"C{trained.index(of)}", "o", "-")
     return {"color": colour, "marker": marker, "linestyle": dashes, "label": of, **changes}
-
-
-def results_of(sheet: Sheet, task: str) -> dict[str, Result]:
-    return {label: column.results[task] for label, column in sheet.columns.items() if task in column.results}
 
 
 def _figure(height: float, footer: str, left: float = 0.8) -> Figure:
@@ -90,7 +86,7 @@ def scores(sheet: Sheet, footer: str) -> Figure:
 
 
 def signal_errors(sheet: Sheet, task: str, footer: str) -> Figure:
-    signals = sorted({signal for result in results_of(sheet, task).values() for signal in result.signals})
+    signals = sorted({signal for result in sheet.results_of(task).values() for signal in result.signals})
     return _dots(sheet, [Line(signal, (task,), signal) for signal in signals], footer)
 
 
@@ -137,7 +133,7 @@ def horizons(sheet: Sheet, footer: str) -> Figure | None:
     """For each task that looks ahead, the mean over its signals at the times that all of them span."""
     curves: dict[str, dict[str, tuple[Any, Any]]] = {}
     for task in in_order(name for column in sheet.columns.values() for name in column.results):
-        for label, result in results_of(sheet, task).items():
+        for label, result in sheet.results_of(task).items():
             own = [np.transpose(output.horizon) for output in result.signals.values()]
             seconds = min(own, key=lambda curve: curve.shape[1])[0]
             if len(seconds) > 1 and seconds[-1] > 0:

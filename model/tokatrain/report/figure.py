@@ -17,9 +17,10 @@ def improvement(sheet: Sheet) -> Figure | None:
     scored = {name for label in labels for name in sheet.columns[label].results}
     if not baseline or not (groups := by_group(scored & sheet.columns[baseline].results.keys())):
         return None
-    lines = [Line(name, (name,)) for name in groups.get("own", ())]
-    for group, names in reversed([pair for pair in groups.items() if pair[0] != "own"]):
-        lines.insert(0, Line(f"Group {group}" + f"\n({', '.join(names)})" * (not is_whole(group, names)), (*names,)))
+    own, lines = groups.pop("own", []), []
+    for group, names in groups.items():
+        lines.append(Line(f"Group {group}" + f"\n({', '.join(names)})" * (not is_whole(group, names)), tuple(names)))
+    lines += [Line(name, (name,)) for name in own]
 
     figure = Figure(figsize=(11, 4.4), layout="constrained")
     panels = figure.subplots(1, 2, sharey=True)

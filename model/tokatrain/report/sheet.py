@@ -106,6 +106,9 @@ class Sheet:
             columns.setdefault(_safe(label), column)
         return cls(columns)
 
+    def results_of(self, task: str) -> dict[str, Result]:
+        return {label: column.results[task] for label, column in self.columns.items() if task in column.results}
+
     def lines(self, labels: Iterable[str]) -> list[Line]:
         """The tasks that any of those columns has, each whole group's mean, and the mean of all."""
         have = {name for label in labels for name in self.columns[label].results}

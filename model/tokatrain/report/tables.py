@@ -99,7 +99,7 @@ def table_a1(sheet: Sheet, metric: str) -> Table:
     labels = models(sheet)
     table = Table(f"Table A.1: {metric} by signal, with the cache's codec for each.", metric, rivals=labels)
     for task in (line.label for line in sheet.lines(labels) if line.label in line.tasks):
-        results = {label: column.results[task] for label, column in sheet.columns.items() if task in column.results}
+        results = sheet.results_of(task)
         scored = [results[label] for label in ("floor", *labels) if label in results]
         one_codec = len({result.origin.store for result in scored}) == 1  # not so if it was tuned between two models
         for signal in sorted({signal for result in scored for signal in result.signals}):
