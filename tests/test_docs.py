@@ -9,7 +9,20 @@ from pathlib import Path
 import pytest
 import xarray as xr
 
-from helpers import BRIEF, COMMANDS, SMALL, edit_shot, invoke, mastprep, nrmse, read_csv, sets, tokatrain, windows_of
+from helpers import (
+    BRIEF,
+    COMMANDS,
+    SMALL,
+    edit_shot,
+    invoke,
+    mastprep,
+    nrmse,
+    read_csv,
+    refusal,
+    sets,
+    tokatrain,
+    windows_of,
+)
 from tokatrain.recipe import load_recipe
 from tokatrain.recode import recoded
 
@@ -146,8 +159,11 @@ def test_the_recipe_with_codecs(cache, tmp_path):
 
 def test_another_packages_codec_trains_and_scores(cache, tmp_path, monkeypatch):
     install("adapting.md", "my_codecs", 0, 1, tmp_path, monkeypatch)
-    options = sets(*BRIEF, "train.shots=0", "train.min_steps=32", "train.epochs=5", 'codecs.tokens."thomson*"=pca')
-    options += sets("codecs.targets.all=pca")  # Thomson targets have gaps
+    options = sets(*BRIEF, "train.shots=0", "train.min_steps=32", "train.epochs=5", 'codecs.tokens."thomson*"=svd')
+    options += sets("codecs.targets.all=svd")  # Thomson targets have gaps
     tokatrain("run", "--models", "Scratch", *options, "--tasks", "3-1", "--cache", cache, "--out", tmp_path)
     model, mean = (nrmse(tmp_path / "default" / name)["task_3-1"] for name in ("Scratch", "mean"))
     assert model < 0.9 * mean
+    options += sets("train.loss=score")
+    text = refusal("tokatrain", "run", "--models", "Scratch", *options, "--tasks", "3-1", "--cache", cache, "--dry-run")
+    assert "needs a gradient" in text

@@ -65,11 +65,12 @@ def saved_since(path, moment):
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGINT])
-@pytest.mark.parametrize("model", ["FT-Base", "CNN"])
+@pytest.mark.parametrize("model", ["FT-Base", "CNN", "Plus"])
 def test_a_signal_saves_at_once_and_no_step_is_taken_twice(cache, tmp_path, monkeypatch, model, number):
-    command = ["run", *sets(*BRIEF), "--models", model, "--tasks", "1-2", "--cache", cache, "--device", "cpu", "--out"]
+    command = ["run", "--recipe", "plus", *sets(*BRIEF), "--models", model, "--tasks", "1-2", "--cache", cache]
+    command += ["--device", "cpu", "--out"]
     tokatrain(*command, tmp_path / "unbroken")
-    steps, step, total = [], Objective.step, {"FT-Base": 9, "CNN": 6}[model]
+    steps, step, total = [], Objective.step, {"FT-Base": 9, "CNN": 6, "Plus": 6}[model]
 
     def interrupted(self, *args):
         steps.append(self)

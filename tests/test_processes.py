@@ -51,6 +51,12 @@ def gradients(cache):
         for count in (41, 1):
             objective.step(np.random.default_rng(count).choice(len(data), count), np.random.default_rng(0))
             found[f"{name} {count}"] = gradient(model)
+    job = load_recipe("plus", EXACT).job("Plus", "2-1")
+    objective = Objective(model := MMT(data.layout, job.model), data, job.train, training=True)
+    for epoch in range(2):  # the second weighs each shot by its errors in the first
+        data.shift(rng := np.random.default_rng(epoch))
+        objective.step(rng.choice(len(data), 41), rng)
+        found[f"Plus {epoch}"], found[f"scores {epoch}"] = gradient(model), objective.shots.end_epoch()
     return found
 
 

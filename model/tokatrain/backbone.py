@@ -90,11 +90,11 @@ class Attention(nn.Module):
         mixed = attend(q, k, v, bias[:, None], self.dropout * self.training)
         return _linear(self.out_proj, mixed.transpose(1, 2).flatten(2))
 
-    def first_row(self, x: Tensor, bias: Tensor) -> Tensor:
-        """(B, d). With one query, it is cheaper to project that and the mixture than every key and value."""
+    def one_row(self, query: Tensor, x: Tensor, bias: Tensor) -> Tensor:
+        """(B, d) both. With one query, it is cheaper to project that and the mixture than every key and value."""
         weights, biases = self.in_proj_weight.view(3, self.heads, -1, x.shape[2]), self.in_proj_bias.view(3, -1)
         (to_q, to_k, to_v), (q_bias, _, v_bias) = weights.unbind(), biases.unbind()  # softmax cancels the keys' bias
-        q = F.linear(x[:, 0], to_q.flatten(0, 1), q_bias).view(len(x), self.heads, -1).transpose(0, 1)  # (head, B, e)
+        q = F.linear(query, to_q.flatten(0, 1), q_bias).view(len(x), self.heads, -1).transpose(0, 1)  # (head, B, e)
         scores = torch.baddbmm(bias, torch.bmm(q, to_k).transpose(0, 1), x.mT, alpha=q.shape[2] ** -0.5)
         shares = dropout(scores.softmax(dim=-1), self.dropout * self.training)  # (B, head, L)
         mixed = torch.bmm(torch.bmm(shares, x).transpose(0, 1), to_v.mT).transpose(0, 1)  # (B, head, e)
@@ -115,7 +115,7 @@ class Layer(nn.Module):
 
     def forward(self, x: Tensor, bias: Tensor, *, first_only: bool = False) -> Tensor:
         p, attention = self.dropout * self.training, self.self_attn
-        x, mixed = (x[:, 0], attention.first_row(x, bias)) if first_only else (x, attention.every_row(x, bias))
+        x, mixed = (x[:, 0], attention.one_row(x[:, 0], x, bias)) if first_only else (x, attention.every_row(x, bias))
         rows = self.norm1(x + dropout(mixed, p)).view(-1, x.shape[-1])
         out: Tensor = self.norm2(rows + dropout(feed_forward(self.linear1, self.linear2, rows, p), p))
         return out.view(x.shape)

@@ -62,17 +62,20 @@ class Checkpoint:
         self.at = Position()
         self.best: dict[str, Tensor] = {}
         self._moments: dict[int, dict[str, Tensor]] = {}
+        self._tallies: dict[str, Tensor] = {}
         if (folder / CHECKPOINT).exists():
             try:
                 self._restore()
             except (SafetensorError, RuntimeError, KeyError, ValueError):
                 raise UserError(f"{folder / CHECKPOINT} is damaged: delete it to start this task again") from None
 
-    def begin(self, stage: int, optimizer: torch.optim.Optimizer) -> None:
-        """Each stage has its own optimiser."""
+    def begin(self, stage: int, optimizer: torch.optim.Optimizer, tallies: dict[str, Tensor]) -> None:
+        """Each stage has its own optimiser, and tensors in which its loss keeps count."""
         if stage == self.at.stage and self._moments:
             optimizer.load_state_dict({**optimizer.state_dict(), "state": self._moments})
-        self._optimizer, self._moments = optimizer, {}
+            for name, saved in self._tallies.items():
+                tallies[name].copy_(saved)
+        self._optimizer, self._moments, self._tallies = optimizer, {}, tallies
         self.at = self.at.model_copy(update={"stage": stage})
 
     def advance(self, losses: list[float], seconds: float) -> None:
@@ -94,7 +97,8 @@ class Checkpoint:
         write_text(self._folder / "log.jsonl", "".join(f"{epoch.model_dump_json()}\n" for epoch in self.at.epochs))
 
     def save(self) -> None:
-        parts = {"model": self._weights(), "best": self.best, **self._optimizer.state_dict()["state"]}
+        parts = {"model": self._weights(), "best": self.best, "tallies": self._tallies}
+        parts |= self._optimizer.state_dict()["state"]
         tensors = {f"{part}/{name}": value for part, values in parts.items() for name, value in values.items()}
         self.log()
         save_bytes(self._folder / CHECKPOINT, save(tensors, {"position": self.at.model_dump_json()}))
@@ -105,12 +109,12 @@ class Checkpoint:
         }
 
     def _restore(self) -> None:
-        parts: dict[str, dict[str, Tensor]] = {"best": {}}
+        parts: dict[str, dict[str, Tensor]] = {"best": {}, "tallies": {}}
         with safe_open(self._folder / CHECKPOINT, "pt") as file:
             self.at = Position.model_validate_json(file.metadata()["position"])
             for key in file.offset_keys():
                 part, name = key.split("/", 1)
                 parts.setdefault(part, {})[name] = file.get_tensor(key).clone()
         self._model.load_state_dict(parts.pop("model"))
-        self.best = parts.pop("best")
+        self.best, self._tallies = parts.pop("best"), parts.pop("tallies")
         self._moments = {int(number): values for number, values in parts.items()}

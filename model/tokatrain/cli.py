@@ -14,7 +14,7 @@ out_option = click.option("--out", type=FOLDER, default="runs", show_default=Tru
 device_option = click.option("--device", default="auto", show_default=True, metavar="auto|cpu|cuda[:N]")
 split_option = click.option("--split", type=click.Choice(["train", "val", "test"]), default="test", show_default=True)
 recipe_options = together(
-    click.option("--recipe", default="default", show_default=True, metavar="default|table2|table3|demo|FILE"),
+    click.option("--recipe", default="default", show_default=True, metavar="default|plus|table2|table3|demo|FILE"),
     click.option("--set", "sets", multiple=True, metavar="KEY=VALUE", help="Change the recipe: train.epochs=5."),
     click.option("--models", help="A list such as FT-Base,FT-Tiny,Scratch,CNN.  [default: the recipe's]"),
     cache_option,

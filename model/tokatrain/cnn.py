@@ -68,7 +68,7 @@ class CNN(Model):
         latent: Tensor = self.backbone(torch.cat([f(x) for f, x in zip(self.encoder.values(), batch, strict=True)], 1))
         return latent
 
-    def outputs(self, latent: Tensor) -> list[Tensor]:
+    def outputs(self, latent: Tensor, batch: list[Tensor]) -> list[Tensor]:
         with torch.autocast(latent.device.type, enabled=False):
             return [
                 decode(latent.float()).reshape(len(latent), -1, *self.layout.signals[name].shape)

@@ -6,9 +6,11 @@ from functools import lru_cache
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn import functional as F
 
 from tokacore.codecs import DCT3D, Codec, Identity, basis, by_product
 from tokacore.errors import UserError
+from tokatrain.pca import PCA
 from tokatrain.vae import VAE
 
 
@@ -53,6 +55,10 @@ class Coder:
         values = self.codec.decode(tokens.numpy(force=True))
         return self._checked("decode", values, (len(tokens), *self.codec.shape)).to(tokens.device).permute(0, 3, 1, 2)
 
+    def decode_at(self, tokens: Tensor, samples: Tensor) -> Tensor:
+        """Only those samples in time."""
+        return self.decode(tokens).index_select(1, samples)
+
     def _checked(self, method: str, result: object, shape: tuple[int, ...]) -> Tensor:
         array = np.array(result, np.float32)
         if array.shape != shape:
@@ -83,11 +89,43 @@ class _DCT3D(Coder):
             return torch.autograd.grad(self.decode(tokens), tokens, values)[0]
 
     def decode(self, tokens: Tensor) -> Tensor:
+        return self._across(_inverse(self._boxed(tokens), self.codec.shape[2]))
+
+    def decode_at(self, tokens: Tensor, samples: Tensor) -> Tensor:
+        n, k = self.codec.shape[2], torch.arange(self._box[2], device=tokens.device)[:, None]
+        cosines = (k * (2 * samples + 1) % (4 * n) * (math.pi / (2 * n))).cos() * ((1 + k.clamp(max=1)) / n).sqrt()
+        return self._across(self._boxed(tokens) @ cosines)
+
+    def _boxed(self, tokens: Tensor) -> Tensor:
         if self._ranked is not None:
             tokens = tokens.new_zeros(len(tokens), math.prod(self._box)).index_copy(1, self._ranked, tokens)
-        h, w, t = self.codec.shape
-        x = _inverse(tokens.unflatten(1, self._box), t).permute(0, 3, 2, 1)  # (B, T, w, h)
-        return _inverse(_inverse(x, h).transpose(2, 3), w)
+        return tokens.reshape(len(tokens), *self._box)
+
+    def _across(self, x: Tensor) -> Tensor:
+        """(B, h, w, T) to values."""
+        h, w, _ = self.codec.shape
+        return _inverse(_inverse(x.permute(0, 3, 2, 1), h).transpose(2, 3), w)
+
+
+class _PCA(Coder):
+    def __init__(self, codec: PCA, device: torch.device) -> None:
+        super().__init__(codec)
+        self.gain = math.prod(codec.shape) / codec.size
+        self._axes, self._centre = (torch.tensor(codec.learned[name], device=device) for name in ("axes", "centre"))
+        self._box, self._cosines = codec.box, _basis(codec.shape[2], codec.box[1], device)
+
+    def encode(self, values: Tensor) -> Tensor:
+        return (self._cosines @ (values.flatten(2) - self._centre) @ self._axes.T).mT.flatten(1)
+
+    def decode(self, tokens: Tensor) -> Tensor:
+        return self._values(tokens, self._cosines)
+
+    def decode_at(self, tokens: Tensor, samples: Tensor) -> Tensor:
+        return self._values(tokens, self._cosines.index_select(1, samples))
+
+    def _values(self, tokens: Tensor, cosines: Tensor) -> Tensor:
+        weights = (tokens.unflatten(1, self._box) @ cosines).mT.contiguous()  # (B, T, axis)
+        return F.linear(weights, self._axes.T, self._centre).view(*weights.shape[:2], *self.codec.shape[:2])
 
 
 class _VAE(Coder):
@@ -104,9 +142,15 @@ class _VAE(Coder):
         return self._network.decode(tokens).permute(0, 3, 1, 2)
 
 
+def has_gradient(codec: Codec) -> bool:
+    return type(codec) in (DCT3D, PCA, VAE, Identity)
+
+
 def coder(codec: Codec, device: torch.device) -> Coder:
     if type(codec) is DCT3D:
         return _DCT3D(codec, device)
+    if type(codec) is PCA:
+        return _PCA(codec, device)
     if type(codec) is VAE:
         return _VAE(codec, device)
     return _Identity(codec) if type(codec) is Identity else Coder(codec)

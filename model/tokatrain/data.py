@@ -23,8 +23,9 @@ from tokacore.store import Store
 from tokacore.tasks import Role
 from tokacore.windows import length
 from tokatrain.blind import Blind
+from tokatrain.clocks import Clocks
 from tokatrain.coders import Coder, coder
-from tokatrain.tables import Numbers, sent, stretches, table_on, take
+from tokatrain.tables import Numbers, sent, stretches, table_on, take, within
 
 Index = NDArray[np.int64]
 Flags = NDArray[np.bool_]
@@ -92,7 +93,7 @@ class WindowSet:
         self._blinded: dict[object, Tensor] = {}  # tokens that lack channels
         needed = self._bytes(raw or baseline) if room else math.inf
         self.resident = int(needed) if needed <= room else 0  # bytes
-        self._home = device if self.resident else torch.device("cpu")
+        self.home = device if self.resident else torch.device("cpu")  # of the tables
 
     def __len__(self) -> int:
         return len(self.shot)
@@ -191,22 +192,36 @@ class WindowSet:
 
     def samples(self, name: str, slices: Slices, count: int) -> Tensor:
         """(slice, count, H, W) float32, NaN where unmeasured or outside the shot."""
-        store, (shot, start) = self._timelines[name], map(self.index, slices)
-        table, offsets = self._table(store, "values"), self._offsets(store, "values")
-        first, end = offsets[shot], offsets[shot + 1]
-        start = start + first
-
-        def sample_by_sample(at: Tensor | slice) -> Tensor:
-            rows = start[at, None] + torch.arange(count, device=self._home)
-            outside = (rows < first[at, None]) | (rows >= end[at, None])
-            return take(table, rows).masked_fill_(outside[..., None, None], torch.nan)
-
+        (table, *bounds), every = self._bounds(name, slices), torch.arange(count, device=self.home)
         if self.resident or len(table) < count:
-            return self.tensor(sample_by_sample(slice(None))).float()
+            return self.tensor(within(table, every, *bounds)).float()
+        start, first, end = bounds
         values = stretches(table, start, count)
-        if (overhanging := self._among((start < first) | (start + count > end))) is not None:
-            values[overhanging] = sample_by_sample(overhanging)
+        if (at := self._among((start < first) | (start + count > end))) is not None:
+            values[at] = within(table, every, start[at], first[at], end[at])
         return self.tensor(values).float()
+
+    def picked(self, role: Role, name: str, windows: Numbers, samples: Tensor) -> Tensor:
+        """As `values`, but (window, *samples, H, W). Samples count from the window's start, and may lie before it."""
+        table, *bounds = self._bounds(name, self.slices(role, name, windows))
+        values = self.tensor(within(table, self.index(samples).view(-1), *bounds)).float()
+        return (values if role == "output" else self._shown(name, values)).view(-1, *samples.shape, *table.shape[1:])
+
+    def clock(self, windows: Numbers) -> tuple[Tensor, Tensor]:
+        """The cuts in seconds, and the (window, column) offsets of each signal's samples from them."""
+        windows, shot = self._locate(windows)
+        cuts, starts = (self._table(self.store, table).index_select(0, windows) for table in ("cut", "start"))
+        offsets = self._clocks.offsets(cuts, shot, starts.index_select(1, self._columns))
+        return self.tensor(cuts.float()), self.tensor(offsets)
+
+    def shift(self, rng: np.random.Generator) -> None:
+        """Move each cut by up to half the stride from where it was stored. Only timelines follow; tokens do not."""
+        cuts = self.index(self.store["cut"] + self.stored.task.train_stride * rng.uniform(-0.5, 0.5, len(self)))
+        moved = self._clocks.starts(cuts, self.index(self.shot))
+        starts = moved.new_zeros(self.store["start"].shape).index_copy_(1, self._columns, moved)
+        for table, values in (("cut", cuts), ("start", starts)):
+            # In the same memory each time, which a CUDA graph has recorded.
+            self._tables[self.store, table] = self._tables.setdefault(("shifted", table), values).copy_(values)
 
     def tensor(self, numbers: Numbers) -> Tensor:
         """Where the model is."""
@@ -214,12 +229,22 @@ class WindowSet:
 
     def index(self, numbers: Numbers) -> Tensor:
         """Where the tables are."""
-        return sent(self._home, numbers)
+        return sent(self.home, numbers)
+
+    def _bounds(self, name: str, slices: Slices) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+        """A signal's timelines, and the rows at which each slice starts and its shot begins and ends."""
+        store, (shot, start) = self._timelines[name], map(self.index, slices)
+        offsets = self._offsets(store, "values")
+        return self._table(store, "values"), start + (first := offsets[shot]), first, offsets[shot + 1]
 
     def _shown(self, name: str, values: Tensor) -> Tensor:
         if name in self.blind.channels:
             values[:, :, list(self.blind.channels[name])] = torch.nan
         return values.fill_(torch.nan) if name in self.blind.signals else values
+
+    def shots(self, windows: Numbers) -> Tensor:
+        """Of the windows, as rows of the store's `shot`."""
+        return self.tensor(self._locate(windows)[1])
 
     def _locate(self, windows: Numbers) -> tuple[Tensor, Tensor]:
         """The windows and their shots."""
@@ -229,8 +254,17 @@ class WindowSet:
     def _among(self, flags: Tensor) -> Tensor | None:
         """The rows that are flagged, if any; or all rows, where shapes must not depend on values."""
         if self.resident:
-            return torch.arange(len(flags), device=self._home)
+            return torch.arange(len(flags), device=self.home)
         return rows if len(rows := flags.nonzero()[:, 0]) else None
+
+    @cached_property
+    def _clocks(self) -> Clocks:
+        return Clocks(self.layout, self._timelines, self.home)
+
+    @cached_property
+    def _columns(self) -> Tensor:
+        """Those of the store that the layout keeps."""
+        return self.index(np.array([self.stored.task.columns.index(column) for column in self.layout.task.columns]))
 
     @cached_property
     def _slot_facts(self) -> Tensor:
@@ -282,7 +316,7 @@ class WindowSet:
 
     def _kept(self, key: object, make: Callable[[], NDArray[Any]]) -> Tensor:
         if key not in self._tables:
-            self._tables[key] = table_on(self._home, make())
+            self._tables[key] = table_on(self.home, make())
         return self._tables[key]
 
     def _offsets(self, store: Store, table: str) -> Tensor:
@@ -293,7 +327,7 @@ class WindowSet:
         if encoding in self.blind.channels and not table.startswith("output."):
             if (store, table) not in self._blinded:
                 tokens = self._encoded(encoding, self.layout.tokens[encoding], _chunks(store, table), blinded=True)
-                self._blinded[store, table] = table_on(self._home, tokens)
+                self._blinded[store, table] = table_on(self.home, tokens)
             return self._blinded[store, table]
         return self._kept(
             (store, table), lambda: self._coefficients(store, table, encoding) if encoding else store[table]

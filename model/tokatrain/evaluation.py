@@ -158,7 +158,7 @@ class Evaluator:
         lineage = {
             "run": "" if root.resolve() == out.resolve() else str(root.resolve()),
             "identity": run.identity,
-            "plain": "" if plain.job == run.job else plain.identity,
+            "plain": "" if plain.job == run.job or run.job.has_spans else plain.identity,
         }
         origin = self.origin(label, data, run).model_copy(update=lineage)
 
@@ -172,7 +172,7 @@ class Evaluator:
     def open(self, stores: dict[Split, str], layout: Layout | None, *, raw: bool = True) -> WindowSet | str:
         """The windows to score, or why there are none."""
         if self.blind.tokens and raw:
-            return "it reads no tokens to drop"
+            return "it reads no stored tokens to drop"
         if self.split in stores:
             room = free_bytes(self.device) // 2
             data = WindowSet(self.cache, stores[self.split], self.device, room, layout=layout, raw=raw)

@@ -18,7 +18,8 @@ from tokatrain.evaluation import Evaluator, check_stores, hold
 from tokatrain.forecast import SHORT_STEPS, forecast
 from tokatrain.hardware import free_bytes
 from tokatrain.mmt import MMT
-from tokatrain.model import Model
+from tokatrain.model import CALIBRATION_WINDOWS, Model
+from tokatrain.objective import Batches
 from tokatrain.plan import Item, Planner, open_split, plan_table
 from tokatrain.recipe import Recipe
 from tokatrain.recode import fitted
@@ -93,9 +94,11 @@ class Experiment:
         if not validation:
             note(f"Task {item.task} has no validation windows, so its last weights are kept.")
         torch.manual_seed(run.job.seed)
-        model = run.new_model()
-        if item.start and item.state != "continue":
-            _warm_start(model, item, item.start)
+        model = run.new_model().to(self.device)
+        if item.state != "continue":
+            model.calibrate(data, Batches(data, run.job).sample(CALIBRATION_WINDOWS))
+            if item.start:
+                _warm_start(model, item, item.start)
         trainer = Trainer(item.folder, run.job, model, data, validation, self.recipe.options)
         team.once(partial(save_bytes, item.folder / WEIGHTS, save(trainer.run(f"{item.model} on {item.task}"))))
 
@@ -115,7 +118,7 @@ class Experiment:
 
 def _warm_start(model: Model, item: Item, start: Path) -> None:
     parent = finished(start)
-    source = parent and parent.model(start)
+    source = parent and parent.restored(start).model(start)
     assert isinstance(model, MMT) and isinstance(source, MMT)
     outcomes = warm.warm_start(model, source, item.run.job.load)
     team.once(partial(write_text, item.folder / "warm-start.txt", f"From {start}\n{warm.listing(outcomes)}"))

@@ -54,7 +54,7 @@ class Trained:
             for windows in pieces:
                 batch = model.read(data, windows)
                 with autocast(self._device, self._run.job.train.precision):
-                    predictions = model.outputs(pooled := model.embed(batch))
+                    predictions = model.outputs(pooled := model.embed(batch), batch)
                 columns.append([x.float().cpu() for x in (*model.signals(predictions, data), *[pooled] * embedding)])
             return [torch.cat(column) for column in zip(*columns, strict=True)]
 

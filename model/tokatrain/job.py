@@ -96,6 +96,8 @@ class Architecture(Record):
     dropout: Share
     attention_dropout: Share
     adapter_buckets: tuple[tuple[PositiveInt, NonNegativeInt], ...]
+    spans: Annotated[Many[Annotated[float, Field(gt=0, le=1e4)]], Field(max_length=64)] = ()
+    bottleneck: bool = False
 
     @model_validator(mode="after")
     def _check_heads(self) -> Self:
@@ -141,6 +143,8 @@ class Training(Record):
     rates: dict[Block, NonNegativeFloat]
     freeze: Many[Block]
     stages: dict[int, Stage] = {}
+    loss: Literal["squared", "score"] = "squared"
+    shift: bool = False
     weights: dict[Pattern, NonNegativeFloat] = {}
 
     @model_validator(mode="after")
@@ -186,3 +190,7 @@ class Job(Record):
     @property
     def is_cnn(self) -> bool:
         return not self.model and not self.network
+
+    @property
+    def has_spans(self) -> bool:
+        return bool(self.model and self.model.spans)

@@ -11,10 +11,14 @@ from tokacore.codecs import Codec
 from tokacore.layout import Layout
 from tokacore.records import fingerprint
 from tokatrain.backbone import Backbone
-from tokatrain.data import Flags, Inputs, WindowSet
+from tokatrain.bottleneck import Bottleneck
+from tokatrain.data import Flags, Index, Inputs, WindowSet
 from tokatrain.job import Architecture, Training
-from tokatrain.loss import coefficient_error
+from tokatrain.loss import coefficient_error, sampled_error
 from tokatrain.model import Model, key
+from tokatrain.pca import PCA
+from tokatrain.readout import Readout
+from tokatrain.spans import SpanEncoder, Spans
 from tokatrain.tables import Numbers
 
 FEW_TOKENS = 64  # below this, converting the weights to bfloat16 costs a CPU more than it saves
@@ -39,6 +43,8 @@ class TokenEncoder(nn.Module):
 
     def __init__(self, layout: Layout, width: int) -> None:
         super().__init__()
+        self.layout, self.slots = layout, layout.slot_count
+        self.values = 2 * sum(layout.tokens[name].size * (at.stop - at.start) for _, name, at in layout.streams)
         self.streams = [(*stream, layout.signals[stream.name].modality) for stream in layout.streams]
         self.projections = nn.ModuleDict(
             {
@@ -60,6 +66,18 @@ class TokenEncoder(nn.Module):
             terms[slots, len(keys) :] = torch.eye(slots.stop - slots.start, len(self.position))
         self._counts = [slots.stop - slots.start for _, _, slots, _ in self.streams]
         self.register_buffer("terms", terms, persistent=False)
+
+    def draw(self, count: int, plan: Training, rng: np.random.Generator) -> Flags:
+        """(window, slot), False for input tokens dropped singly or with every other input at their position."""
+        signals, positions = len(self.layout.task.inputs), self.layout.chunking.count(self.layout.task, "input")
+        kept = rng.random((count, signals, positions)) >= plan.token_dropout
+        kept &= rng.random((count, 1, positions)) >= plan.chunk_dropout
+        keep = np.ones((count, self.layout.slot_count), bool)
+        keep[:, : signals * positions] = kept.reshape(count, signals * positions)
+        return keep
+
+    def read(self, data: WindowSet, windows: Numbers, keep: Numbers | None = None) -> Inputs:
+        return data.inputs(windows, keep)
 
     def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
         """(B, 1 + L, d) with the CLS row first, and its mask."""
@@ -87,38 +105,55 @@ class MMT(Model):
         super().__init__(layout)
         self.size, d = size, size.width
         self.modalities = [layout.signals[name].modality for name in layout.task.outputs]
-        self.encoder = TokenEncoder(layout, d)
-        self.backbone = Backbone(size)
-        self.heads = nn.ModuleDict({modality: _mlp(d, d, d, d) for modality in sorted(set(self.modalities))})
+        self.encoder = SpanEncoder(layout, size.spans, d) if size.spans else TokenEncoder(layout, d)
+        self.backbone = Bottleneck(size) if size.bottleneck else Backbone(size)
+        self.heads = nn.ModuleDict(
+            {
+                modality: nn.Identity() if size.bottleneck else _mlp(d, d, d, d)
+                for modality in sorted(set(self.modalities))
+            }
+        )
         self.adapters = nn.ModuleDict()
         for name in layout.task.outputs:
             codec = layout.targets[name]
             hidden = size.adapter_width(codec.size)
-            self.adapters[_key(name, codec)] = _mlp(d, hidden, codec.size) if hidden else _mlp(d, codec.size)
+            if isinstance(codec, PCA):
+                adapter: nn.Module = Readout(codec, d, persists=bool(size.spans) and name in layout.task.inputs)
+            else:
+                adapter = _mlp(d, hidden, codec.size) if hidden else _mlp(d, codec.size)
+            self.adapters[_key(name, codec)] = adapter
 
-    def embed(self, inputs: Inputs) -> Tensor:
+    def embed(self, inputs: Inputs | Spans) -> Tensor:
         few = inputs.mask.is_cpu and not self.training and inputs.mask.numel() < FEW_TOKENS
         with torch.autocast("cpu", enabled=False) if few else nullcontext():
             pooled: Tensor = self.backbone(*self.encoder(inputs))
         return pooled
 
-    def outputs(self, pooled: Tensor) -> list[Tensor]:
+    def outputs(self, pooled: Tensor, inputs: Inputs | Spans) -> list[Tensor]:
         """Each output's (B, K) coefficients."""
         with torch.autocast("cuda" if pooled.is_cuda else "cpu", enabled=False):
             latents = {modality: head(pooled.float()) for modality, head in self.heads.items()}
-            return [adapt(latents[m]) for m, adapt in zip(self.modalities, self.adapters.values(), strict=True)]
+            streams = inputs.streams if isinstance(inputs, Spans) else {}
+            last = {name: encoded.last for (role, name), encoded in streams.items() if role == "input"}
+            parts = zip(self.layout.task.outputs, self.modalities, self.adapters.values(), strict=True)
+            return [
+                adapt(latents[m], last.get(name)) if isinstance(adapt, Readout) else adapt(latents[m])
+                for name, m, adapt in parts
+            ]
 
     def draw(self, count: int, plan: Training, rng: np.random.Generator) -> Flags:
-        """(window, slot), False for input tokens dropped singly or with every other input at their position."""
-        signals, positions = len(self.layout.task.inputs), self.layout.chunking.count(self.layout.task, "input")
-        kept = rng.random((count, signals, positions)) >= plan.token_dropout
-        kept &= rng.random((count, 1, positions)) >= plan.chunk_dropout
-        keep = np.ones((count, self.layout.slot_count), bool)
-        keep[:, : signals * positions] = kept.reshape(count, signals * positions)
-        return keep
+        return self.encoder.draw(count, plan, rng)
 
-    def read(self, data: WindowSet, windows: Numbers, keep: Numbers | None = None) -> Inputs:
-        return data.inputs(windows, keep)
+    def read(self, data: WindowSet, windows: Numbers, keep: Numbers | None = None) -> Inputs | Spans:
+        return self.encoder.read(data, windows, keep)
+
+    def calibrate(self, data: WindowSet, windows: Index) -> None:
+        if isinstance(self.encoder, SpanEncoder):
+            self.encoder.calibrate(data, windows)
+
+    def window_errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers) -> Tensor:
+        terms = zip(data.coders, predictions, self.layout.task.outputs, strict=True)
+        return torch.stack([sampled_error(coder, tokens, data, name, windows) for coder, tokens, name in terms], dim=1)
 
     def errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers, wanted: Numbers) -> Tensor:
         terms = zip(data.coders, predictions, data.targets(windows, wanted), strict=True)
@@ -128,9 +163,10 @@ class MMT(Model):
         return [coder.decode(tokens) for coder, tokens in zip(data.coders, predictions, strict=True)]
 
     def activations(self, device: torch.device, *, training: bool) -> int:
-        layout, size, rows = self.layout, self.size, 1 + self.layout.slot_count
+        size, rows = self.size, 1 + self.encoder.slots
+        if size.bottleneck:
+            return 8 * rows * size.width + size.layers * (12 * size.width + 2 * size.feedforward) + self.encoder.values
         layer = rows * (12 * size.width + 2 * size.feedforward)
         if device.type == "cpu":  # attention is not fused there, so its weights take room
             layer += 2 * size.heads * rows**2
-        tokens = sum(layout.tokens[name].size * (at.stop - at.start) for _, name, at in layout.streams)
-        return layer * (size.layers if training else 1) + 2 * tokens
+        return layer * (size.layers if training else 1) + self.encoder.values

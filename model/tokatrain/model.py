@@ -8,10 +8,12 @@ import torch
 from torch import Tensor, nn
 
 from tokacore.layout import Layout
-from tokatrain.data import Flags, WindowSet
+from tokatrain.data import Flags, Index, WindowSet
 from tokatrain.job import Training
 from tokatrain.loss import masked_error
 from tokatrain.tables import Numbers
+
+CALIBRATION_WINDOWS = 1024
 
 
 def key(name: str) -> str:
@@ -41,18 +43,23 @@ class Model(nn.Module, ABC):
         """(window, feature): what all the outputs are made from."""
 
     @abstractmethod
-    def outputs(self, embedding: Any) -> list[Tensor]:
+    def outputs(self, embedding: Any, batch: Any) -> list[Tensor]:
         """In float32, since bfloat16's 8 bits would show in the scores."""
 
     def forward(self, batch: Any) -> list[Tensor]:
-        return self.outputs(self.embed(batch))
+        return self.outputs(self.embed(batch), batch)
 
     def errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers, wanted: Numbers) -> Tensor:
         """(output,) mean squared errors, summed over the (window, output) pairs that are wanted."""
-        errors = []
-        for name, prediction, rows in zip(self.layout.task.outputs, predictions, data.tensor(wanted).T, strict=True):
-            errors.append((masked_error(prediction, data.values("output", name, windows)) * rows).sum())
-        return torch.stack(errors)
+        return (self.window_errors(predictions, data, windows) * data.tensor(wanted)).sum(dim=0)
+
+    def window_errors(self, predictions: list[Tensor], data: WindowSet, windows: Numbers) -> Tensor:
+        """(window, output) mean squared errors of the measured values."""
+        pairs = zip(self.layout.task.outputs, predictions, strict=True)
+        return torch.stack([masked_error(values, data.values("output", name, windows)) for name, values in pairs], 1)
+
+    def calibrate(self, data: WindowSet, windows: Index) -> None:
+        """Before it learns, measure whatever it needs to know of some training windows."""
 
     def signals(self, predictions: list[Tensor], data: WindowSet) -> list[Tensor]:
         """Each output's standardised (window, T, H, W) values."""

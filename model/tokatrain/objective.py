@@ -12,7 +12,7 @@ from tokatrain.flat import Flat
 from tokatrain.graphs import Replayed
 from tokatrain.hardware import Splitter, autocast
 from tokatrain.job import Job, Training
-from tokatrain.loss import shares
+from tokatrain.loss import ShotErrors, shares
 from tokatrain.model import Model
 
 
@@ -34,6 +34,9 @@ class Batches:
         # Rates shrink with the root of the batch size: at full rates, small batches make a post-norm model collapse.
         self.rate_scale = min(1.0, math.sqrt(units / min(plan.min_steps, len(self.windows)) / size))
 
+    def sample(self, count: int) -> Index:
+        return np.random.default_rng(self._seed).permutation(self.windows)[:count]
+
     def of(self, epoch: int) -> list[Index]:
         """In random order, so that every piece of a batch has fair batch-norm statistics."""
         rng = np.random.default_rng([self._seed, epoch])
@@ -52,6 +55,7 @@ class Objective:
         self.flat = Flat(model) if training else None
         self.splitter = Splitter.fitting(data, model, training=training)
         self.weights = np.array([plan.weight(name) for name in data.layout.task.outputs])
+        self.shots = ShotErrors(data) if plan.loss == "score" else None
         self._autocast = autocast(data.device, plan.precision)
         on_gpu = data.device.type == "cuda" and data.resident and all(coder.gain for coder in data.coders)
         self.replayed = Replayed(data.device) if on_gpu and graphs and model.replayable else None
@@ -72,6 +76,8 @@ class Objective:
         def accumulate(pieces: list[Index]) -> Tensor:
             if self.flat:
                 self.flat.gradient.zero_()
+            if self.shots:
+                self.shots.batch.zero_()
             total = torch.zeros_like(share)
             for piece in filter(len, pieces):
                 rows = [self.data.index(array[mine[piece]]) for array in (windows, wanted, *keep)]
@@ -84,13 +90,19 @@ class Objective:
             terms = self.splitter.run(len(mine), accumulate, self.plan.accumulate if training else 1)
         if self.flat:
             team.total(self.flat.gradient)
+        if self.shots:
+            self.shots.sums += team.total(self.shots.batch)
         return terms
 
     def _piece(self, share: Tensor, windows: Tensor, wanted: Tensor, keep: Tensor | None = None) -> Tensor:
         batch = self.model.read(self.data, windows, keep)
         with self._autocast:
             predictions = self.model(batch)
-        terms = self.model.errors(predictions, self.data, windows, wanted) * share
+        if self.shots:
+            errors = self.model.window_errors(predictions, self.data, windows)
+            terms = self.shots.weighted(errors, self.data.shots(windows), self.data.tensor(wanted)) * share
+        else:
+            terms = self.model.errors(predictions, self.data, windows, wanted) * share
         if self.flat:
             self.flat.add_gradient(terms.sum())
         return terms.detach()

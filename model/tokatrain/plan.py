@@ -14,6 +14,7 @@ from tokacore.errors import UserError, some
 from tokacore.store import Store
 from tokacore.tasks import PRETRAIN
 from tokatrain.checkpoint import CHECKPOINT, epochs_done
+from tokatrain.coders import has_gradient
 from tokatrain.data import WindowSet
 from tokatrain.job import Job
 from tokatrain.objective import Batches
@@ -128,6 +129,9 @@ class Planner:
             layout=recoded(job.signals.of(sample.stored), job.codecs),
             seen=seen,
         )
+        opaque = [name for name, codec in run.layout.targets.items() if not has_gradient(codec)]
+        if job.train.loss == "score" and job.model and opaque:
+            raise UserError(f"train.loss=score needs a gradient, which the codec of {some(opaque, 3)} does not pass")
         if job.network and run.layout.tokens and run.layout.targets:
             run.new_model()  # refuse wrong options now
         data = open_split(self.cache, run, "train", cpu)

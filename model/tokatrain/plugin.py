@@ -59,7 +59,7 @@ class Plugin(Model):
         """The network is one piece, and has no embedding."""
         return batch
 
-    def outputs(self, batch: Batch) -> list[Tensor]:
+    def outputs(self, embedding: Batch, batch: Batch) -> list[Tensor]:
         return checked(self.backbone(batch), self.layout, len(batch["cut"]))
 
     def activations(self, device: torch.device, *, training: bool) -> int:

@@ -82,6 +82,16 @@ class Recipe:
         return of.model_copy(update={"regime": "scratch"}) if of.network.kind else of
 
     def job(self, model: str, task: str) -> Job:
+        job, origin = self._job(model, task), f"{self.origin}, for {model}"
+        if job.train.shift and not (job.has_spans and job.train.loss == "score"):
+            raise UserError(
+                f"{origin}: stored tokens cannot follow train.shift; it needs model.spans and train.loss=score"
+            )
+        if job.has_spans and job.codecs.tokens:
+            raise UserError(f"{origin}: model.spans reads no tokens for codecs.tokens to change; leave one of them out")
+        return job
+
+    def _job(self, model: str, task: str) -> Job:
         of = self.settings(model, task)
         if of.regime == "cnn":
             return Job(seed=of.seed, model=None, signals=of.signals, train=of.cnn)

@@ -51,8 +51,9 @@ def fitted(layout: Layout, job: Job, data: WindowSet, folder: Path) -> Layout:
             if not len(slices.shot):
                 note(f"No training shot has {name}, so it keeps the cache's codec.")
                 return (data.stored.tokens if use == "tokens" else data.stored.targets)[name]
-            note(f"Fitting {codec.kind} to the {use} of {name}: {math.prod(codec.shape):,} values to {codec.size:,}.")
-            save_bytes(path, _fit(codec, name, data, slices, job).saved)
+            new = _fit(codec, name, data, slices, job)
+            save_bytes(path, new.saved)
+            note(f"Fitted {new.kind} to the {use} of {name}: {math.prod(new.shape):,} values to {new.size:,}.")
         return codec.restored(path.read_bytes())
 
     return layout.with_codecs(fit)

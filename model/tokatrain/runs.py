@@ -83,7 +83,7 @@ class Run(Record):
     @property
     def raw(self) -> bool:
         """Whether the model reads timelines in place of tokens."""
-        return form_of(self.job.network) == "native" if self.job.network else self.job.is_cnn
+        return form_of(self.job.network) == "native" if self.job.network else self.job.is_cnn or self.job.has_spans
 
     def model(self, folder: Path) -> Model:
         model = self.new_model()

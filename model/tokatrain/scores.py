@@ -15,6 +15,7 @@ from tokacore.windows import leads
 from tokatrain import team
 from tokatrain.data import Index, WindowSet
 from tokatrain.hardware import Splitter
+from tokatrain.loss import measured_in
 from tokatrain.predictors import Predictor
 from tokatrain.results import Horizon, Scores
 
@@ -40,7 +41,7 @@ def score(
             predictions = [predict(data, windows[rows]) for predict in predictors.values()]
             for column, name in enumerate(outputs):
                 truth, output = data.values("output", name, windows[rows]), task.outputs.index(name)
-                measured = (truth * 0).add_(1).nan_to_num_(0)  # far quicker than booleans
+                measured = measured_in(truth)
                 count = measured.sum(dim=(1, 2, 3))
                 pooled[column][-1] += measured.sum(dim=0)
                 for total, squares, prediction in zip(sums, pooled[column], predictions, strict=False):

@@ -43,3 +43,10 @@ def stretches(table: Tensor, starts: Tensor, count: int) -> Tensor:
     """(len(starts), count, ...), each in one copy. The same goes for those that pass the table's ends."""
     every = table.view(-1).unfold(0, count * table[0].numel(), table[0].numel())
     return take(every, starts).view(len(starts), count, *table.shape[1:])
+
+
+def within(table: Tensor, samples: Tensor, start: Tensor, first: Tensor, end: Tensor) -> Tensor:
+    """(len(start), len(samples), ...): those samples from each start, and NaN outside its rows `first` to `end`."""
+    rows = start[:, None] + samples
+    outside = (rows < first[:, None]) | (rows >= end[:, None])
+    return take(table, rows).masked_fill_(outside[..., None, None], torch.nan)

@@ -87,7 +87,8 @@ class Trainer:
         graphs, validation = self.options.cuda_graphs, self.validation
         learner = Learner(self.model, self.data, phase, plan, graphs=graphs and not self.batches.by_shot)
         held_out = Objective(self.model, validation, plan, training=False, graphs=graphs) if validation else None
-        state.begin(stage, learner.optimizer)
+        shots = learner.objective.shots
+        state.begin(stage, learner.optimizer, {"weights": shots.weights, "sums": shots.sums} if shots else {})
         while state.at.in_stage < phase.epochs and min(state.at.since_best, state.at.in_stage) < plan.patience:
             self._epoch(phase, learner, held_out, monitor)
 
@@ -101,6 +102,8 @@ class Trainer:
         device = next(self.model.parameters()).device
         generator = torch.cuda.default_generators[device.index] if device.type == "cuda" else torch.default_generator
         self._looked = time.perf_counter()  # an epoch's seconds leave out the set-up and checkpoint before it
+        if plan.shift:
+            self.data.shift(np.random.default_rng([self.job.seed, len(at.epochs), 0, 2]))
         for step, windows in list(enumerate(self.batches.of(len(at.epochs))))[at.steps :]:
             # Dropout follows from the seed and the step, so a continued run equals an unbroken one.
             rng = np.random.default_rng([self.job.seed, len(at.epochs), step, 1])
@@ -112,6 +115,8 @@ class Trainer:
         self._look(monitor)
         val_loss = self._validate(held_out, monitor) if held_out else None
         self._look(monitor)
+        if learner.objective.shots:
+            learner.objective.shots.end_epoch()
         epoch = self.state.end_epoch(val_loss)
         monitor.bar.set_postfix(loss=epoch.loss, val_loss=val_loss, refresh=False)
         if team.anyone(SAVING_SHARE * (time.perf_counter() - self._saved) > self._saving)[0]:
@@ -129,7 +134,9 @@ class Trainer:
         for windows in np.array_split(everything, math.ceil(len(data) / size)):
             terms += objective(windows, wanted[windows], share)
             self._attend(monitor)
-        self._check(team.total(terms), f"in validation after step {self._steps}")
+        if objective.shots:
+            terms = objective.shots.end_epoch() * share * data.tensor(wanted.sum(axis=0))
+        self._check(terms if objective.shots else team.total(terms), f"in validation after step {self._steps}")
         values = dict(zip((f"val_loss/{name}" for name in data.layout.task.outputs), terms.tolist(), strict=True))
         monitor.record(self._steps, values | {"val_loss": sum(values.values())})
         return float(sum(values.values()))
