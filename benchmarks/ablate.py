@@ -25,7 +25,7 @@ from tokatrain.readout import Readout
 from tokatrain.recipe import load_recipe
 from tokatrain.recode import fitted
 from tokatrain.scores import score
-from tokatrain.spans import Conditioner, Stream
+from tokatrain.streams import Conditioner, Stream
 from tokatrain.train import Learner, schedule
 
 TASKS = ("1-1", "2-1", "3-1", "4-1")

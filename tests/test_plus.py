@@ -1,5 +1,6 @@
 """The parts of the `plus` recipe, each against a plain version, and the recipe as users run it."""
 
+import shutil
 from itertools import pairwise
 
 import numpy as np
@@ -11,9 +12,13 @@ from safetensors.numpy import save
 import tokatrain as api
 from helpers import BRIEF, CPU, SMALL, build, devices, gradient, nrmse, read_csv, refusal, sets, tokatrain, windows_of
 from tokacore.cache import Manifest
+from tokacore.codecs import DCT3D
+from tokacore.errors import UserError
 from tokacore.windows import length
 from tokatrain.blind import Blind
-from tokatrain.loss import shares
+from tokatrain.coders import coder
+from tokatrain.data import WindowSet
+from tokatrain.loss import sampled_error, shares
 from tokatrain.mmt import MMT
 from tokatrain.objective import Objective
 from tokatrain.pca import MOST_AXES, PCA
@@ -21,7 +26,8 @@ from tokatrain.predictors import trained
 from tokatrain.recipe import load_recipe
 from tokatrain.recode import fitted, recoded
 from tokatrain.runs import finished
-from tokatrain.spans import Conditioner, SpanEncoder, edges
+from tokatrain.spans import SpanEncoder
+from tokatrain.streams import Conditioner, Stream, edges
 
 JOB = load_recipe("plus", (*SMALL, "train.precision=float32", "codecs.sample=60")).job("Plus", "1-1")
 SPANS = JOB.model.spans
@@ -151,6 +157,26 @@ def test_after_an_epoch_the_loss_has_nearly_the_gradient_of_the_score(opened):
     assert second < 0.05 and second < first / 3
 
 
+def test_the_loss_sees_even_a_codecs_quickest_cosines(cache):
+    data, name, windows = windows_of(cache, "4-1", "train"), "soft_x_rays-horizontal_cam_lower", np.array([9])
+    decoder = coder(DCT3D(shape=(18, 1, 5000), box=(1, 1, 600)), CPU)
+    tokens = torch.zeros(1, 600).index_fill_(1, torch.tensor([256]), 1e5)  # zero at each of 256 evenly spaced samples
+    assert sampled_error(decoder, tokens, data, name, windows) == pytest.approx(1e10 / 90_000, rel=0.1)
+
+
+def test_an_image_is_read_in_bands(cache):
+    signal = windows_of(cache, "1-3", "train").layout.signals["equilibrium-psi"]
+    features = Stream(signal, [(0, 1)], 8).encode(torch.arange(65.0).expand(1, 1, 1, 1, 65, 65).clone()).features
+    assert features.view(32, 32)[:, [0, 1, 31]].unique().tolist() == [1, 3.5, 63.5]
+
+
+def test_a_damaged_codec_is_named(plus, tmp_path):
+    shutil.copytree(plus / "Plus/task_1-2", tmp_path / "task_1-2")
+    next(tmp_path.glob("*/codec-*")).write_bytes(b"cut short")
+    with pytest.raises(UserError, match="is missing or damaged"):
+        api.load(tmp_path / "task_1-2")
+
+
 def test_the_gate_can_be_persistence(opened):
     data, model = opened("4-4")
     (readout,), windows = model.adapters.values(), np.arange(5, 25)
@@ -196,6 +222,7 @@ def test_bfloat16_stays_close_and_absent_or_dropped_tokens_change_nothing(opened
     for number, encoded in enumerate(list(batch.streams.values())[:14]):
         encoded.features[~batch.mask[:, 4 * number : 4 * number + 4]] = 99
     torch.testing.assert_close(model.embed(batch), expected)
+    assert batch.streams["input", "summary-ip"].last.isnan()[:, 0].tolist() == (~keep[:, 28]).tolist()
     with torch.autocast("cpu", torch.bfloat16):
         assert (model.embed(batch) - expected).norm() < 0.03 * expected.norm()
 
@@ -208,11 +235,13 @@ def test_it_beats_the_references_and_stands_in_table_2_beside_the_published_scor
     assert float(row["Plus"]) == pytest.approx(ours["task_1-2"], abs=1e-4) and float(row["GenToka published"]) == 0.0412
 
 
-@pytest.mark.parametrize("task", ["3-1", "4-4"])
+@pytest.mark.parametrize("task", ["1-2", "3-1", "4-4"])
 def test_predicting_gives_what_evaluation_scores(plus, cache, archive, task):
     run = finished(folder := plus / f"Plus/task_{task}").restored(folder)
     data = windows_of(cache, task, "test", layout=run.layout)
     windows = np.flatnonzero(data.shot == data.shot[0])[::37]
+    if task == "1-2":  # without the targets' clock, it predicts for exactly the nominal times
+        data.clock = lambda rows: (WindowSet.clock(data, rows)[0], 0 * WindowSet.clock(data, rows)[1])
     with torch.no_grad():
         expected = trained(run.model(folder), "float32", CPU)(data, windows)
     shot = archive / f"{data.store['shot'][data.shot[0]]}.zarr"
@@ -272,6 +301,7 @@ def test_each_change_can_be_undone_alone(cache, tmp_path, changes):
         ("train.loss=squared", "train.loss=score"),
         ("codecs.tokens.all=vae", "reads no tokens"),
         ("model.spans=[0.005,-1]", "greater than 0"),
+        ("codecs.targets.all.box=[2,2]", "give `floor` or `most`"),
         ("codecs.targets.all.floor=0", "greater than 0"),
     ],
 )

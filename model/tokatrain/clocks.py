@@ -34,7 +34,7 @@ class Clocks:
     def offsets(self, cuts: Tensor, shots: Tensor, starts: Tensor) -> Tensor:
         """How many samples later than their nominal times those from `starts` fall; 0 for an absent signal."""
         late = starts + self._before - self._places(cuts, shots) - (0 if self._nearest else 0.5)
-        return late.nan_to_num_(0).clamp_(-1, 1).float()
+        return late.nan_to_num_(0).clamp_(-0.5, 0.5).float()
 
     def _places(self, cuts: Tensor, shots: Tensor) -> Tensor:
         return (cuts[:, None] - self._origins.index_select(0, shots)) / self._steps

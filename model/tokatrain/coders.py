@@ -46,6 +46,7 @@ class Coder:
 
     def __init__(self, codec: Codec) -> None:
         self.codec = codec
+        self.times = codec.shape[2]  # how many numbers describe a channel's course in time
 
     def encode(self, values: Tensor) -> Tensor:
         tokens = self.codec.encode(values.permute(0, 2, 3, 1).contiguous().numpy(force=True))
@@ -80,6 +81,7 @@ class _DCT3D(Coder):
     def __init__(self, codec: DCT3D, device: torch.device) -> None:
         super().__init__(codec)
         self.gain = math.prod(codec.shape) / codec.size  # by Parseval's theorem
+        self.times = codec.box[2]
         self._box, self._ranked = codec.box, torch.tensor(codec.ranked, device=device) if codec.ranked else None
 
     def encode(self, values: Tensor) -> Tensor:
@@ -112,6 +114,7 @@ class _PCA(Coder):
         super().__init__(codec)
         self.gain = math.prod(codec.shape) / codec.size
         self._axes, self._centre = (torch.tensor(codec.learned[name], device=device) for name in ("axes", "centre"))
+        self.times = codec.box[1]
         self._box, self._cosines = codec.box, _basis(codec.shape[2], codec.box[1], device)
 
     def encode(self, values: Tensor) -> Tensor:

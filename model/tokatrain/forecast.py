@@ -10,6 +10,7 @@ import torch
 
 from tokacore.store import Store
 from tokatrain import team
+from tokatrain.coders import has_gradient
 from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter
 from tokatrain.job import Codecs
@@ -34,6 +35,8 @@ def _seconds(item: Item, cache: Path, device: torch.device, scoring: bool) -> fl
     run, plan = item.run, item.run.job.train
     layout = run.job.signals.of(WindowSet(cache, run.stores["train"], device).stored)
     data = WindowSet(cache, run.stores["train"], device, layout=layout, baseline=run.job.is_cnn)
+    if not all(map(has_gradient, layout.targets.values())):
+        plan = plan.model_copy(update={"loss": "squared"})
     model = run.model_copy(update={"layout": layout}).new_model().to(device)
     learner, rng = Learner(model, data, plan.phases[-1], plan), np.random.default_rng(0)
     objective = learner.objective

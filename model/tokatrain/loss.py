@@ -9,7 +9,7 @@ from tokatrain.coders import Coder
 from tokatrain.data import Flags, Target, WindowSet
 from tokatrain.tables import Numbers
 
-MOST_SAMPLES, FEWEST_SAMPLES, TARGET_VALUES = 256, 16, 1 << 15  # that `sampled_error` reads of a target
+SAMPLES, TARGET_VALUES = 256, 1 << 15  # that `sampled_error` reads of a target
 
 
 def measured_in(values: Tensor) -> Tensor:
@@ -48,7 +48,8 @@ def coefficient_error(coder: Coder, prediction: Tensor, target: Target) -> Tenso
 def sampled_error(coder: Coder, prediction: Tensor, data: WindowSet, name: str, windows: Numbers) -> Tensor:
     """(B,) mean squared errors of (B, K) coefficients in signal space; for a long target, at evenly spaced samples."""
     h, w, t = coder.codec.shape
-    count = min(t, MOST_SAMPLES, max(FEWEST_SAMPLES, TARGET_VALUES // (h * w)))
+    # With fewer than two samples for each cosine, the quick ones could pass for slow ones and grow unseen.
+    count = min(t, max(2 * coder.times, min(SAMPLES, TARGET_VALUES // (h * w))))
     values = coder.decode_at(prediction, spaced(count, t, prediction.device))
     return masked_error(values, data.picked("output", name, windows, spaced(count, t, data.home)))
 

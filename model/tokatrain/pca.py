@@ -6,7 +6,7 @@ from typing import Any, Self
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from pydantic import PositiveFloat, PositiveInt
+from pydantic import PositiveFloat, PositiveInt, model_validator
 from torch import Tensor
 
 from tokacore.codecs import Array, LearnedCodec, basis
@@ -21,13 +21,19 @@ class PCA(LearnedCodec):
     most: PositiveInt = 1024  # coefficients
     box: tuple[PositiveInt, PositiveInt] = (1, 1)  # axes and time coefficients; fitting sets it
 
+    @model_validator(mode="after")
+    def _check_box(self) -> Self:
+        if self.box != (1, 1) and not self.digest:
+            raise ValueError("fitting sets its box: give `floor` or `most`")
+        return self
+
     @property
     def size(self) -> int:
         return math.prod(self.box)
 
     @property
     def summary(self) -> str:
-        return "pca {}x{}".format(*self.box)
+        return "pca {}x{}".format(*self.box) + (f", floor {self.learned['floor']:.4f}" if self.saved else "")
 
     def encode(self, chunks: Array) -> Array:
         centred = chunks.reshape(len(chunks), -1, self.shape[2]) - self.learned["centre"][:, None]
@@ -54,8 +60,8 @@ class PCA(LearnedCodec):
         enough = max(self.floor**2, float(lost[sizes <= self.most].min()))
         kept, times = (at + 1 for at in divmod(int(sizes.masked_fill(lost > enough, 1 << 30).argmin()), lost.shape[1]))
         axes = self._axes(rows)[:kept]
-        spread = _energies(rows[:, :times], axes).sqrt().float()
-        return {"centre": centre.numpy(), "axes": axes.numpy(), "spread": spread.numpy()}
+        spread, floor = _energies(rows[:, :times], axes).sqrt().float(), lost[kept - 1, times - 1].clamp(min=0).sqrt()
+        return {"centre": centre.numpy(), "axes": axes.numpy(), "spread": spread.numpy(), "floor": floor.numpy()}
 
     def restored(self, saved: bytes) -> Self:
         whole = super().restored(saved)

@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
+from safetensors import SafetensorError
 
 from tokacore.codecs import Codec, LearnedCodec, codec_class
 from tokacore.errors import UserError
@@ -53,8 +54,11 @@ def fitted(layout: Layout, job: Job, data: WindowSet, folder: Path) -> Layout:
                 return (data.stored.tokens if use == "tokens" else data.stored.targets)[name]
             new = _fit(codec, name, data, slices, job)
             save_bytes(path, new.saved)
-            note(f"Fitted {new.kind} to the {use} of {name}: {math.prod(new.shape):,} values to {new.size:,}.")
-        return codec.restored(path.read_bytes())
+            note(f"The {use} of {name}, {math.prod(new.shape):,} values to {new.size:,}: {new.summary}.")
+        try:
+            return codec.restored(path.read_bytes())
+        except SafetensorError:
+            raise UserError(f"{path} is damaged: delete it to fit it again") from None
 
     return layout.with_codecs(fit)
 

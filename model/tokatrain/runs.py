@@ -7,7 +7,7 @@ from safetensors import SafetensorError
 from safetensors.torch import load_file
 
 from tokacore.cache import Split
-from tokacore.codecs import Codec, LearnedCodec
+from tokacore.codecs import Codec, LearnedCodec, digest
 from tokacore.errors import UserError
 from tokacore.files import read_versioned, write_text
 from tokacore.layout import Layout
@@ -52,9 +52,9 @@ class Run(Record):
             if not isinstance(codec, LearnedCodec):
                 return codec
             path = _codec_file(folder, codec)
-            if not path.exists() or (whole := codec.restored(path.read_bytes())).digest != codec.digest:
+            if not path.exists() or digest(saved := path.read_bytes()) != codec.digest:
                 raise UserError(f"{path} is missing or damaged: delete {folder} to train it again")
-            return whole
+            return codec.restored(saved)
 
         return self.model_copy(update={"layout": self.layout.with_codecs(lambda _, __, codec: restore(codec))})
 

@@ -99,6 +99,10 @@ class Codec(Record):
         return self.kind
 
 
+def digest(saved: bytes) -> str:
+    return hashlib.sha256(saved).hexdigest()
+
+
 class LearnedCodec(Codec):
     """A codec that is fitted to training shots before it is used."""
 
@@ -118,7 +122,7 @@ class LearnedCodec(Codec):
         return self.restored(save({name: np.array(array, order="C") for name, array in arrays.items()}))
 
     def restored(self, saved: bytes) -> Self:
-        return self.model_validate(self.model_dump() | {"saved": saved, "digest": hashlib.sha256(saved).hexdigest()})
+        return self.model_validate(self.model_dump() | {"saved": saved, "digest": digest(saved)})
 
 
 class Identity(Codec):

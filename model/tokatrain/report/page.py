@@ -77,7 +77,7 @@ def _overview(sheet: Sheet, footer: str) -> Iterator[Drawn]:
 
 
 def _task(sheet: Sheet, task: str, footer: str) -> Iterator[Drawn]:
-    caption = "Each signal's error. The floor is what the codec alone loses."
+    caption = "Each signal's error. The floor is what the cache's codec alone loses."
     yield f"{task}-signals", caption, charts.signal_errors(sheet, task, footer)
     results = sheet.results_of(task)
     files = {label: task_folder(sheet.columns[label].folder, task) / EXAMPLES for label in results}
