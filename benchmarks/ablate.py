@@ -17,6 +17,7 @@ import torch
 from tokacore.cache import Manifest
 from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter, pick_device
+from tokatrain.imputer import Imputer
 from tokatrain.model import CALIBRATION_WINDOWS
 from tokatrain.objective import Batches
 from tokatrain.plan import Planner, open_split
@@ -25,11 +26,11 @@ from tokatrain.readout import Readout
 from tokatrain.recipe import load_recipe
 from tokatrain.recode import fitted
 from tokatrain.scores import score
-from tokatrain.streams import Conditioner, Stream
+from tokatrain.streams import Conditioner
 from tokatrain.train import Learner, schedule
 
 TASKS = ("1-1", "2-1", "3-1", "4-1")
-_clock, _stream, _readout = WindowSet.clock, Stream.forward, Readout.forward
+_clock, _readout = WindowSet.clock, Readout.forward
 
 
 def _clock_times(cut: int, offsets: int):
@@ -40,11 +41,10 @@ def _clock_times(cut: int, offsets: int):
 ROWS = {
     "plus": ((), None),
     "seed 1": (("seed=1",), None),
-    "seed 2": (("seed=2",), None),
     "paper": (("run.models=Scratch-Tiny", "train.min_steps=64", "model.attention_dropout=0"), None),
     "dct3d": (("codecs.targets.all=dct3d",), None),
     "no gate": ((), patch.object(Readout, "forward", lambda self, latent, last: _readout(self, latent, None))),
-    "no masks": ((), patch.object(Stream, "forward", lambda s, e: _stream(s, e._replace(measured=e.measured * 0 + 1)))),
+    "no imputing": ((), patch.object(Imputer, "forward", lambda self, values, dead: values)),
     "no offsets": ((), _clock_times(1, 0)),
     "no time": ((), _clock_times(0, 1)),
     "no conditioning": ((), patch.object(Conditioner, "forward", lambda self, values: values.nan_to_num(0))),

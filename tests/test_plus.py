@@ -86,7 +86,7 @@ def test_spans_tile_what_each_task_may_see_and_nothing_else(cache):
             assert own[0][0] < 0 if spans == SPANS and not layout.task.markovian else own[0][0] == 0
 
 
-def test_a_token_is_the_dct_of_its_bins_means_and_knows_its_dead_channels(cache):
+def test_a_token_is_the_dct_of_its_bins_means(cache):
     name, windows = "magnetics-flux_loop_flux", np.arange(40, 60)
     data = windows_of(cache, "1-2", "train").without(Blind(channels={name: (2,)}))
     found = SpanEncoder(data.layout, SPANS, 8).read(data, windows).streams["input", name]
@@ -96,8 +96,20 @@ def test_a_token_is_the_dct_of_its_bins_means_and_knows_its_dead_channels(cache)
     cosines[0] = 1 / 5
     torch.testing.assert_close(found.features[:, 0], (cosines @ means).flatten(1), equal_nan=True)
     torch.testing.assert_close(found.last, means[:, -1], equal_nan=True)
-    torch.testing.assert_close(found.measured[:, 0], (~values.isnan()).float().mean(dim=1))
-    assert not found.measured[:, 0, 2].any() and found.measured.any()
+    assert found.features[:, 0, 2].isnan().all() and found.present.all()
+
+
+def test_dead_probes_are_estimated_from_live_ones_even_if_training_had_gaps(cache):
+    torch.manual_seed(0)
+    signal = windows_of(cache, "1-2", "train").layout.signals["magnetics-flux_loop_flux"]
+    truth = torch.rand(3000, 1, 3) @ torch.randn(3, 15)
+    features = truth.masked_fill(dead := torch.rand(truth.shape) < 0.1, torch.nan)
+    stream = Stream(signal, [(0, 1)], 15)
+    stream.weight.data, stream.label.data = torch.eye(15)[None], torch.zeros(1, 1, 15)
+    stream.fit(features)
+    error = stream(features).transpose(0, 1) - stream.conditioner(truth)
+    assert not error[~dead].any() and error[dead].square().mean().sqrt() < 0.1  # of a deviation
+    assert stream(torch.full((1, 1, 15), torch.nan)).tolist() == [[[0] * 15]]
 
 
 def test_conditioning_gives_each_feature_unit_scale_and_tames_tails():

@@ -71,9 +71,9 @@ class SpanEncoder(nn.Module):
         streams = {key: one.encode(data.picked(*key, windows, one.rows)) for key, one in self._streams.items()}
         if keep is not None:  # a dropped token reads as unmeasured, to the gate too
             for key, kept in zip(streams, data.tensor(keep).split(self._counts, dim=1), strict=True):
-                streams[key].measured.mul_(kept[..., None])
+                streams[key].present.logical_and_(kept)
                 streams[key].last.masked_fill_(~kept[:, :1], torch.nan)
-        mask = torch.cat([encoded.measured.amax(dim=2) for encoded in streams.values()], dim=1) > 0
+        mask = torch.cat([encoded.present for encoded in streams.values()], dim=1)
         cuts, offsets = data.clock(windows)
         return Spans(streams, cuts[:, None], math.sqrt(12) * offsets.index_select(1, self.slow), mask)
 
@@ -81,14 +81,14 @@ class SpanEncoder(nn.Module):
         pieces = np.array_split(windows, min(len(windows), math.ceil(len(windows) * self.values / BLOCK_VALUES)))
         batches = [self.read(data, piece) for piece in pieces]
         for key, stream in self._streams.items():
-            stream.conditioner.fit(torch.cat([batch.streams[key].features for batch in batches]))
+            stream.fit(torch.cat([batch.streams[key].features for batch in batches]))
         (clock,) = self.clock.values()
         assert isinstance(clock, Time)
         clock.conditioner.fit(torch.cat([batch.cut for batch in batches]))
 
     def forward(self, batch: Spans) -> tuple[Tensor, Tensor]:
         """(B, 1 + L, d) with the CLS row first, and its mask. CLS starts as a linear function of every feature."""
-        x = torch.cat([stream(batch.streams[key]) for key, stream in self._streams.items()]).transpose(0, 1)
+        x = torch.cat([stream(batch.streams[key].features) for key, stream in self._streams.items()]).transpose(0, 1)
         (clock,) = self.clock.values()
         cls = clock(batch.cut) + (batch.mask[:, None].to(x.dtype) @ x)[:, 0] / math.sqrt(self.slots)
         if self.offsets:

@@ -11,11 +11,13 @@ from tokacore.catalogue import Signal
 from tokacore.codecs import basis
 from tokacore.tasks import Role, Task
 from tokacore.windows import length
+from tokatrain.imputer import Imputer
 from tokatrain.loss import measured_in, spaced
 
 BINS = 5  # in a span
 BIN_VALUES = 1024  # read for a bin, from 2 to 16 evenly spaced samples
 BANDS = 32  # at most, on each axis of a spectrogram or an image
+MOST_PROBES = 512  # in an array whose dead channels are estimated
 KNEE = 3.0  # deviations, beyond which a value counts by its logarithm
 FINEST = 1e-3  # about what the float16 training timelines resolve
 SMALL = 0.3  # the deviation of a token's parts before training
@@ -25,7 +27,7 @@ class Encoded(NamedTuple):
     """One signal in one role."""
 
     features: Tensor  # (window, span, bin x band): a DCT over the bins' means; NaN where unmeasured
-    measured: Tensor  # (window, span, H): the share of each channel's samples
+    present: Tensor  # (window, span), True if anything was measured
     last: Tensor  # (window, H x W): the newest bin, or the newest span if that is empty; else NaN
 
 
@@ -79,21 +81,35 @@ class Stream(nn.Module):
         self.register_buffer("cosines", torch.tensor(basis(bins, bins)) / math.sqrt(bins), persistent=False)
         count = bins * _banded(torch.zeros(h, w)).numel()
         self.conditioner = Conditioner(len(edges), count)
-        self.weight = nn.Parameter(SMALL * torch.randn(len(edges), count + h, width) / math.sqrt(count + h))
+        self.imputer = Imputer(len(edges), h) if 1 < h <= MOST_PROBES and w == 1 else None
+        self.weight = nn.Parameter(SMALL * torch.randn(len(edges), count, width) / math.sqrt(count))
         self.label = nn.Parameter(SMALL * torch.randn(len(edges), 1, width))
 
     def encode(self, values: Tensor) -> Encoded:
         """From the (window, span, bin, sample, H, W) values at `rows`. An empty bin takes its span's mean."""
-        reads, counts = values.shape[3], measured_in(values).sum(dim=3)
+        counts = measured_in(values).sum(dim=3)
         sums = values.nan_to_num_(0).sum(dim=3)
-        measured, last = counts.mean(dim=(2, 4)) / reads, _means(sums[:, :1], counts[:, :1])[:, 0, -1].flatten(1)
+        present, last = counts.flatten(2).amax(dim=2) > 0, _means(sums[:, :1], counts[:, :1])[:, 0, -1].flatten(1)
         features = self.cosines @ _means(_banded(sums), _banded(counts)).flatten(3)
-        return Encoded(features.flatten(2), measured, last)
+        return Encoded(features.flatten(2), present, last)
 
-    def forward(self, encoded: Encoded) -> Tensor:
+    def fit(self, features: Tensor) -> None:
+        self.conditioner.fit(features)
+        if self.imputer:
+            self.imputer.fit(*self._levels(self.conditioner(features), features))
+
+    def forward(self, features: Tensor) -> Tensor:
         """(span, window, d)."""
-        x = torch.cat([self.conditioner(encoded.features), 1 - encoded.measured], dim=2)
+        x = self.conditioner(features)
+        if self.imputer:
+            levels, dead = self._levels(x, features)
+            levels.copy_(self.imputer(levels, dead))
         return torch.baddbmm(self.label, x.transpose(0, 1), self.weight)
+
+    def _levels(self, conditioned: Tensor, features: Tensor) -> tuple[Tensor, Tensor]:
+        """Each channel's first coefficient as a (span, window, H) view, and 1 where it is dead."""
+        levels, raw = (x.chunk(len(self.cosines), dim=2)[0].transpose(0, 1) for x in (conditioned, features))
+        return levels, 1 - measured_in(raw)
 
 
 def _means(sums: Tensor, counts: Tensor) -> Tensor:
