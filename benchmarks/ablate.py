@@ -42,7 +42,7 @@ ROWS = {
     "plus": ((), None),
     "seed 1": (("seed=1",), None),
     "paper": (("run.models=Scratch-Tiny", "train.min_steps=64", "model.attention_dropout=0"), None),
-    "dct3d": (("codecs.targets.all=dct3d",), None),
+    "dct3d": ((), patch("tokatrain.plan.recoded", lambda layout, codecs: layout)),
     "no gate": ((), patch.object(Readout, "forward", lambda self, latent, last: _readout(self, latent, None))),
     "no imputing": ((), patch.object(Imputer, "forward", lambda self, values, dead: values)),
     "no offsets": ((), _clock_times(1, 0)),
