@@ -64,3 +64,11 @@ def test_the_device_codes_as_numpy_does_at_every_sample_or_at_some(kind):
     torch.testing.assert_close(on_device.encode(torch.tensor(values).permute(0, 3, 1, 2)), tokens, atol=1e-4, rtol=0)
     torch.testing.assert_close(on_device.decode(tokens), decoded)
     torch.testing.assert_close(on_device.decode_at(tokens, samples), decoded[:, samples])
+
+
+def test_with_bursts_zero_coefficients_are_the_quiet_level():
+    values = np.full((50, 30, 2, 12), -0.02, np.float32)
+    values[::10, 4] = 40
+    quiet, plain = (fitted(values, bursts=bursts) for bursts in (True, False))
+    assert quiet.decode(np.zeros((1, quiet.size), np.float32)) == pytest.approx(values[1:2], abs=1e-6)
+    assert plain.decode(np.zeros((1, plain.size), np.float32)).max() > 0.1

@@ -7,7 +7,6 @@ import numpy as np
 import pytest
 import torch
 import xarray as xr
-from safetensors.numpy import save
 
 import tokatrain as api
 from helpers import BRIEF, CPU, SMALL, build, devices, gradient, nrmse, read_csv, refusal, sets, tokatrain, windows_of
@@ -21,7 +20,7 @@ from tokatrain.data import WindowSet
 from tokatrain.loss import sampled_error, shares
 from tokatrain.mmt import MMT
 from tokatrain.objective import Objective
-from tokatrain.pca import MOST_AXES, PCA
+from tokatrain.pca import PCA
 from tokatrain.predictors import trained
 from tokatrain.recipe import load_recipe
 from tokatrain.recode import fitted, recoded
@@ -65,10 +64,7 @@ def test_the_papers_models_keep_their_settings_beside_it():
 
 def test_it_has_under_ten_million_parameters_with_the_largest_codecs(cache):
     def largest(use, name, codec):
-        axes = min(MOST_AXES, codec.shape[0] * codec.shape[1])
-        times = min(codec.shape[2], -(-PCA.model_fields["most"].default // axes))
-        learned = {"axes": np.ones(1), "centre": np.ones(1), "spread": np.ones((axes, times))}
-        return PCA(shape=codec.shape).restored(save(learned)) if use == "targets" else codec
+        return PCA(shape=codec.shape).largest() if use == "targets" else codec
 
     for task in Manifest.load(cache).tasks.keys() - {"pretrain"}:
         layout = windows_of(cache, task, "train").layout.with_codecs(largest)

@@ -14,6 +14,7 @@ from tokatrain.coders import has_gradient
 from tokatrain.data import WindowSet
 from tokatrain.hardware import Splitter
 from tokatrain.job import Codecs
+from tokatrain.pca import PCA
 from tokatrain.plan import Item
 from tokatrain.predictors import trained
 from tokatrain.train import Learner
@@ -31,9 +32,12 @@ def forecast(items: list[Item], cache: Path, device: torch.device, *, scoring: b
 
 
 def _seconds(item: Item, cache: Path, device: torch.device, scoring: bool) -> float:
-    """Timed with the cache's codecs, since the recipe's own are not fitted yet."""
+    """The recipe's codecs are not fitted yet, so it is timed with the cache's, or with a stand-in."""
     run, plan = item.run, item.run.job.train
     layout = run.job.signals.of(WindowSet(cache, run.stores["train"], device).stored)
+    if plan.loss == "score":  # which needs no table of coefficients
+        stand_ins = {name: codec.largest() for name, codec in run.layout.targets.items() if isinstance(codec, PCA)}
+        layout = layout.model_copy(update={"targets": layout.targets | stand_ins})
     data = WindowSet(cache, run.stores["train"], device, layout=layout, baseline=run.job.is_cnn)
     if not all(map(has_gradient, layout.targets.values())):
         plan = plan.model_copy(update={"loss": "squared"})

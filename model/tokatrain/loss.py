@@ -7,6 +7,7 @@ from torch import Tensor
 
 from tokatrain.coders import Coder
 from tokatrain.data import Flags, Target, WindowSet
+from tokatrain.pca import PCA
 from tokatrain.tables import Numbers
 
 SAMPLES, TARGET_VALUES = 256, 1 << 15  # that `sampled_error` reads of a target
@@ -72,6 +73,8 @@ class ShotErrors:
         np.add.at(counts, data.shot, data.has_target(np.arange(len(data))))
         usual = counts.sum(axis=0) / np.count_nonzero(counts, axis=0).clip(1).astype(np.float32)
         self._even = data.tensor(usual / counts.clip(1))  # so that a long shot counts as much as a short one
+        codecs = (data.layout.targets[name] for name in data.layout.task.outputs)
+        self._bursts = data.tensor(np.array([isinstance(codec, PCA) and codec.bursts for codec in codecs]))
         self.weights = self._even.clone()  # (shot, output)
         self.sums = self._even.new_zeros(*counts.shape, 2)  # of this epoch's squared errors, and their number
         self.batch = torch.zeros_like(self.sums)  # apart, since it may be begun again, and is one process's
@@ -87,7 +90,9 @@ class ShotErrors:
         squares, counts = self.sums.unbind(2)
         roots, present = (squares / counts.clamp(min=1)).sqrt(), counts > 0
         scores = roots.sum(dim=0) / present.sum(dim=0).clamp(min=1)
-        # A fifth of the mean keeps a shot that is already fitted from taking all the weight.
-        self.weights.copy_(self._even / (torch.where(present, roots.lerp(scores, 0.2), scores) + 1e-3))
+        # A fifth of the usual root keeps a shot that is already fitted from taking all the weight.
+        medians = roots.masked_fill(~present, torch.nan).nanmedian(dim=0).values.nan_to_num(0)
+        usual = torch.where(self._bursts, medians, scores)
+        self.weights.copy_(self._even / (torch.where(present, roots.lerp(usual, 0.2), scores) + 1e-3))
         self.sums.zero_()
         return scores

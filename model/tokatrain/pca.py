@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from pydantic import PositiveFloat, PositiveInt, model_validator
+from safetensors.numpy import save
 from torch import Tensor
 
 from tokacore.codecs import Array, LearnedCodec, basis
@@ -19,6 +20,7 @@ class PCA(LearnedCodec):
     kind: str = "pca"
     floor: PositiveFloat = 0.001  # the NRMSE to leave on shots that the axes have not seen
     most: PositiveInt = 1024  # coefficients
+    bursts: bool = False  # for a signal that is mostly quiet: zero coefficients are its median, not its mean
     box: tuple[PositiveInt, PositiveInt] = (1, 1)  # axes and time coefficients; fitting sets it
 
     @model_validator(mode="after")
@@ -50,6 +52,8 @@ class PCA(LearnedCodec):
         # A score is a mean of roots, so one stuck channel or wild shot must not count by its square.
         weights = 1 / (values.norm(dim=(1, 2)) / math.sqrt(values[0].numel())).clamp(min=1)
         centre = weights @ values.sum(dim=2) / (weights @ seen.sum(dim=2).float()).clamp(min=1e-9)
+        if self.bursts:
+            centre = (values.sum(dim=2) / seen.sum(dim=2)).nanmedian(dim=0).values.nan_to_num(0)
         values = (values - centre[:, None]).mul_(seen).mul_(weights[:, None, None])
         rows = (values @ torch.from_numpy(basis(length, min(length, MOST_TIMES))).T).mT  # (n, time, channel)
 
@@ -66,6 +70,14 @@ class PCA(LearnedCodec):
     def restored(self, saved: bytes) -> Self:
         whole = super().restored(saved)
         return whole.model_copy(update={"box": whole.learned["spread"].shape})
+
+    def largest(self) -> Self:
+        """A stand-in for timing, as large as a fit could be."""
+        channels = self.shape[0] * self.shape[1]
+        axes = min(channels, MOST_AXES, self.most)
+        shapes: dict[str, tuple[int, ...]] = {"centre": (channels,), "axes": (axes, channels), "floor": ()}
+        shapes["spread"] = axes, min(self.shape[2], MOST_TIMES, self.most // axes)
+        return self.restored(save({name: np.full(shape, 0.01, np.float32) for name, shape in shapes.items()}))
 
     def _axes(self, rows: Tensor) -> Tensor:
         """(axis, channel), orthonormal and strongest first. Where the data runs out, they go on with smooth shapes."""

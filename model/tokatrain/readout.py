@@ -9,6 +9,7 @@ from tokatrain.pca import PCA
 
 # Under Adam, these set how fast each part learns: a step moves it by about the rate times the width times this.
 CHANGE_GAIN, GATE_GAIN = 0.3, 0.1
+QUIET = -2.0  # the logit of the loudness before training
 
 
 class Readout(nn.Module):
@@ -34,12 +35,16 @@ class Readout(nn.Module):
         self.register_buffer("decay", math.sqrt(codec.shape[2]) / torch.arange(1, times + 1), persistent=False)
         self.change = nn.Linear(width, codec.size)
         self.gate = nn.Linear(width, times) if persists else None
+        # A sum of features is never quite zero, so for a quiet signal their noise would be most of the error.
+        self.loudness = nn.Linear(width, 1) if codec.bursts else None
         for parameter in self.parameters():
             parameter.data.zero_()
 
     def forward(self, latent: Tensor, last: Tensor | None) -> Tensor:
         """(B, d) and the (B, H x W) last values, NaN where there is none, to (B, K)."""
         coefficients: Tensor = self.change(CHANGE_GAIN * latent).unflatten(1, self.unit.shape) * self.unit
+        if self.loudness:
+            coefficients = coefficients * (self.loudness(latent) + QUIET).sigmoid()[..., None]
         if self.gate and last is not None:
             gate = self.gate(GATE_GAIN * latent)
             gate[:, 0] += 0.5
