@@ -51,7 +51,7 @@ def test_tokens_are_dropped_at_the_rate_asked_whatever_the_batches(run, cache, t
     scores = [evaluated(run / "FT-Base", cache, tmp_path, "--drop-tokens", 0.7, "--seed", seed) for seed in (0, 0, 1)]
     assert nrmse(run / "FT-Base")["task_1-3"] < scores[0] == scores[1] != scores[2]
     command = ("evaluate", "--model", run / "CNN", "--cache", cache, "--out", tmp_path)
-    assert "no tokens to drop" in tokatrain(*command, "--drop-tokens", 0.5)
+    assert "no stored tokens to drop" in tokatrain(*command, "--drop-tokens", 0.5)
     assert "did you mean 'AMB_FL/CC09'" in refusal("tokatrain", *command, "--drop-channels", f"{FLUX}:AMB_FL/CC99")
     assert "unknown channel '15'" in refusal("tokatrain", *command, "--drop-channels", f"{FLUX}:15")
 
