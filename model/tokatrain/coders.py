@@ -94,6 +94,7 @@ class _DCT3D(Coder):
         return self._across(_inverse(self._boxed(tokens), self.codec.shape[2]))
 
     def decode_at(self, tokens: Tensor, samples: Tensor) -> Tensor:
+        """`_basis` would hold every sample's cosines: 200 MB for a Mirnov waveform."""
         n, k = self.codec.shape[2], torch.arange(self._box[2], device=tokens.device)[:, None]
         cosines = (k * (2 * samples + 1) % (4 * n) * (math.pi / (2 * n))).cos() * ((1 + k.clamp(max=1)) / n).sqrt()
         return self._across(self._boxed(tokens) @ cosines)

@@ -207,6 +207,10 @@ class WindowSet:
         values = self.tensor(within(table, self.index(samples).view(-1), *bounds)).float()
         return (values if role == "output" else self._shown(name, values)).view(-1, *samples.shape, *table.shape[1:])
 
+    def shots(self, windows: Numbers) -> Tensor:
+        """Of the windows, as rows of the store's `shot`."""
+        return self.tensor(self._locate(windows)[1])
+
     def clock(self, windows: Numbers) -> tuple[Tensor, Tensor]:
         """The cuts in seconds, and the (window, column) offsets of each signal's samples from them."""
         windows, shot = self._locate(windows)
@@ -241,10 +245,6 @@ class WindowSet:
         if name in self.blind.channels:
             values[:, :, list(self.blind.channels[name])] = torch.nan
         return values.fill_(torch.nan) if name in self.blind.signals else values
-
-    def shots(self, windows: Numbers) -> Tensor:
-        """Of the windows, as rows of the store's `shot`."""
-        return self.tensor(self._locate(windows)[1])
 
     def _locate(self, windows: Numbers) -> tuple[Tensor, Tensor]:
         """The windows and their shots."""

@@ -134,9 +134,11 @@ class Trainer:
         for windows in np.array_split(everything, math.ceil(len(data) / size)):
             terms += objective(windows, wanted[windows], share)
             self._attend(monitor)
-        if objective.shots:
+        if objective.shots:  # its sums are already those of all processes
             terms = objective.shots.end_epoch() * share * data.tensor(wanted.sum(axis=0))
-        self._check(terms if objective.shots else team.total(terms), f"in validation after step {self._steps}")
+        else:
+            team.total(terms)
+        self._check(terms, f"in validation after step {self._steps}")
         values = dict(zip((f"val_loss/{name}" for name in data.layout.task.outputs), terms.tolist(), strict=True))
         monitor.record(self._steps, values | {"val_loss": sum(values.values())})
         return float(sum(values.values()))
